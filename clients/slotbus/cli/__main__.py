@@ -1,0 +1,3 @@
+from slotbus.cli.main import main
+
+main()

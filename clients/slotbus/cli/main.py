@@ -1,0 +1,60 @@
+"""The entry point: gathers the verbs, and turns errors into one line and an exit status."""
+
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+from typing import Annotated
+
+import typer
+
+from slotbus.cli import options, verbs
+from slotbus.cli.output import print_error
+from slotbus.runtime.errors import SlotbusError
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"slotbus {version('slotbus')}")
+        raise typer.Exit
+
+
+def _before_any_verb(
+    kafka: options.Kafka = None,
+    prefix: options.Prefix = None,
+    config: options.Config = None,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    """Slotbus hands out GPUs: leases on exact devices, over Apache Kafka."""
+    for name, value in (("SLOTBUS_KAFKA", kafka), ("SLOTBUS_PREFIX", prefix)):
+        if value is not None:
+            os.environ[name] = value
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        name="slotbus",
+        callback=_before_any_verb,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for module in pkgutil.iter_modules(verbs.__path__, f"{verbs.__name__}."):
+        app.add_typer(importlib.import_module(module.name).app)
+    return app
+
+
+def main() -> None:
+    # A verb says in its own words what failed; a service sets up its logs itself.
+    logging.getLogger().addHandler(logging.NullHandler())
+    try:
+        build_app()(prog_name="slotbus")
+    except SlotbusError as error:
+        print_error(str(error))
+        sys.exit(options.EXIT_ERROR)

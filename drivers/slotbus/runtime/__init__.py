@@ -1,0 +1,1 @@
+"""What every Slotbus process needs: settings, errors, logs, signals and health."""

@@ -1,0 +1,6 @@
+class SlotbusError(Exception):
+    """A failure whose text tells a person what happened and what to do; no traceback is needed."""
+
+
+class ConfigError(SlotbusError):
+    """A setting or a file that a user wrote is not valid."""

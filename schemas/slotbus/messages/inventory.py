@@ -1,0 +1,102 @@
+"""What a machine has, and what is using it."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from slotbus.messages import limits
+from slotbus.messages.codec import Part
+from slotbus.messages.fields import (
+    Attributes,
+    Counter,
+    DeviceId,
+    Name,
+    Profile,
+    ResourceName,
+    Text,
+)
+from slotbus.resources import GPU
+
+# Outsiders that hold less than this, such as a display server, block nothing.
+OUTSIDE_MEMORY_FLOOR = 128 * 1024 * 1024
+
+DeviceState = Literal["ok", "lost", "unhealthy", "quarantined", "unknown", "unavailable"]
+Api = Literal["cuda", "rocm", "opencl"]
+
+
+class Device(Part):
+    """One card, MIG slice or other device. What is not known is None, never zero."""
+
+    id: DeviceId
+    resource: ResourceName = GPU
+    index: Counter | None = None
+    minor: Counter | None = None
+    model: Name | None = Field(None, description="Matches the constraint <resource>.model")
+    memory: Counter | None = None
+    kind: Literal["physical", "logical", "mig"] = "physical"
+    parent: DeviceId | None = Field(None, description="The card that a MIG slice is part of")
+    api: Api | None = Field(None, description="Whose variables select it; None: CUDA's, for a gpu")
+    selector: DeviceId | None = Field(
+        None, description="Its name in them, if not the UUID or index"
+    )
+    state: DeviceState = Field("ok", description="Only `ok` is granted; `unavailable` never counts")
+    reason: Text = ""
+    numa: Counter | None = None
+    links: dict[DeviceId, Name] = Field(
+        {}, description="NV<n>, PIX, PXB, PHB, NODE or SYS, by peer"
+    )
+    attributes: Attributes = Field({}, description="Full names, such as gpu.vendor")
+    capacity: Profile | None = Field(
+        None, description="If set, it is sold by these amounts (gcompute_units), not by the piece"
+    )
+    draws: Profile | None = Field(
+        None, description="What all of its `resource` takes from the node, such as cpu"
+    )
+    outside_memory: Counter = Field(0, description="Held by processes outside any lease")
+    outside_unmeasured: bool = Field(False, description="Outsiders hold an unknown amount")
+
+
+class ItemPool(Part):
+    """A resource whose units have names: Mesos's ranges and sets."""
+
+    resource: ResourceName
+    role: Name | None = None
+    ranges: list[Annotated[list[Counter], Field(min_length=2, max_length=2)]] = []
+    items: list[DeviceId] = []
+
+
+class Inventory(Part):
+    """All that placement may depend on. It changes rarely."""
+
+    total: Profile = Field(description="Reserved amounts, devices and items included")
+    default_slot: Profile | None = Field(None, description="For UNKNOWN; None means the total")
+    reserved: dict[Name, Profile] = Field({}, description="The part of total kept for each role")
+    pools: list[ItemPool] = []
+    devices: list[Device] = Field([], max_length=limits.MAX_DEVICES_PER_NODE)
+    attributes: Attributes = {}
+    isolation: Name = Field("none", description="cgroup2, cgroup1, environment or none")
+    problems: list[Text] = Field([], description="For people: what failed or was left out")
+
+    @model_validator(mode="after")
+    def _ids_are_distinct(self) -> Self:
+        if len({device.id for device in self.devices}) < len(self.devices):
+            raise ValueError("two devices have one id")
+        return self
+
+
+class OutsideProcess(Part):
+    pid: int
+    name: Text = ""
+    user: Text = ""
+    memory: Counter | None = None
+
+
+class DeviceUsage(Part):
+    """For people to look at. Placement never depends on it."""
+
+    utilization: int | None = Field(None, ge=0, le=100)
+    memory_used: Counter | None = None
+    temperature: int | None = None
+    idle_s: Counter | None = Field(None, description="Since it last worked; None if unknown")
+    outsiders: list[OutsideProcess] = []
+    events: list[Text] = Field([], description="Recent ones that left it healthy, such as an Xid")

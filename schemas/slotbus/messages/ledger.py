@@ -1,0 +1,312 @@
+"""The stored form of decisions, batches and snapshots.
+
+These are typed maps, not models: the allocator writes thousands a second with no conversion, and
+pydantic still validates each when it is read. Times are the broker's, in seconds since 1970.
+"""
+
+import functools
+from typing import Annotated, Any, Literal, NotRequired, TypeVar
+
+from pydantic import Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from slotbus.messages.codec import MessageError, NewerFormatError, describe, unpack
+
+T = TypeVar("T")
+Amounts = dict[str, int | str]
+
+
+class TermsRecord(TypedDict, total=False):
+    """A request's body. Fields at their defaults are left out."""
+
+    profile: Amounts | str
+    count: int
+    gpu_memory: int
+    node: str
+    constraints: list[str]
+    pack_by: str
+    spread_by: str
+    role: str
+    gpu_resources: bool
+    ttl_s: float
+    wait_s: float
+    max_runtime_s: float
+    priority: int
+    tenant: str
+    owner: str
+    preemptible: bool
+
+
+class DeviceRecord(TypedDict):
+    id: str
+    index: int | None
+    share: int | str
+    resource: NotRequired[str]  # gpu if left out
+    memory: NotRequired[int]  # of a shared card
+    api: NotRequired[str]
+    selector: NotRequired[str]
+    amounts: NotRequired[Amounts]  # of a device that is sold by amounts
+
+
+class SlotRecord(TypedDict):
+    node: str
+    profile: Amounts
+    devices: list[DeviceRecord]
+    items: NotRequired[dict[str, list[int | str]]]
+
+
+class _Asked(TypedDict):
+    seq: int
+    id: str
+    secret: bytes | None  # a hash
+    reply: int
+
+
+class Queue(_Asked):
+    op: Literal["queue"]
+    at: float
+    terms: TermsRecord
+    reason: str
+    detail: str
+
+
+class Grant(_Asked):
+    """Its `seq` is the lease's fencing token."""
+
+    op: Literal["grant"]
+    at: float
+    asked_at: float
+    terms: TermsRecord
+    slots: list[SlotRecord]
+
+
+class Close(_Asked):
+    """A request ends with no lease. In a snapshot: any ended request that is still remembered."""
+
+    op: Literal["close"]
+    digest: bytes
+    answer: Literal["rejected", "ended"]
+    reason: str
+    detail: str
+    token: int | None
+
+
+class End(TypedDict):
+    """A lease ends. Slots that were attached stay held until each is freed."""
+
+    op: Literal["end"]
+    seq: int
+    id: str
+    token: int
+    at: float
+    reason: str
+    detail: str
+
+
+class Warn(TypedDict):
+    """A holder is told to leave, by `end_at` if that is set."""
+
+    op: Literal["warn"]
+    seq: int
+    id: str
+    reason: str
+    detail: str
+    end_at: float | None
+    for_id: str | None  # the request that a preemption makes room for
+
+
+class Attach(TypedDict):
+    op: Literal["attach"]
+    seq: int
+    id: str
+    slot: int
+    reporter: str
+
+
+class Exit(TypedDict):
+    """One slot of a gang has finished, while the lease goes on."""
+
+    op: Literal["exit"]
+    seq: int
+    id: str
+    slot: int
+
+
+class Free(TypedDict):
+    """A held slot is empty, says a heartbeat with this `applied`; None if it was forgotten."""
+
+    op: Literal["free"]
+    seq: int
+    node: str
+    token: int
+    slot: int
+    applied: int | None
+
+
+class Capacity(TypedDict):
+    """A node's total, noted before the first grant against it so that an audit can check."""
+
+    op: Literal["capacity"]
+    seq: int
+    node: str
+    total: Amounts
+
+
+class CordonSet(TypedDict):
+    op: Literal["cordon"]
+    seq: int
+    node: str
+    device: str | None
+    reason: str | None  # None lifts it
+
+
+class NodeForgotten(TypedDict):
+    op: Literal["forget"]
+    seq: int
+    node: str
+
+
+class TenantRecord(TypedDict):
+    limit: Amounts | None
+    weight: float
+    borrow: bool
+    max_priority: int | None
+    key_hash: str | None
+
+
+class QuotaSet(TypedDict):
+    op: Literal["quota"]
+    seq: int
+    tenant: str
+    quota: TenantRecord | None  # None removes the tenant
+
+
+class Configured(TypedDict):
+    op: Literal["configure"]
+    seq: int
+    settings: dict[str, Any]
+
+
+class Skip(TypedDict):
+    """An operator accepted that decisions were lost; `seq` jumps past them."""
+
+    op: Literal["skip"]
+    seq: int
+
+
+class Held(TypedDict):
+    """Only in snapshots: a slot of an ended lease that may still have processes."""
+
+    op: Literal["held"]
+    seq: int
+    id: str
+    token: int
+    slot: int
+    reporter: str
+    reason: str
+    terms: TermsRecord
+    held: SlotRecord
+
+
+class NodeVersions(TypedDict):
+    """Only in snapshots: the last decisions to change a node's assignment and attachments."""
+
+    op: Literal["versions"]
+    seq: int
+    node: str
+    attachments: int
+
+
+Decision = (
+    Queue
+    | Grant
+    | Close
+    | End
+    | Warn
+    | Attach
+    | Exit
+    | Free
+    | Capacity
+    | CordonSet
+    | NodeForgotten
+    | QuotaSet
+    | Configured
+    | Skip
+    | Held
+    | NodeVersions
+)
+Decisions = list[Annotated[Decision, Field(discriminator="op")]]
+Offsets = dict[str, int]
+"""The next offset to read of `requests` and of `commands`."""
+
+
+class Batch(TypedDict):
+    """One record of `ledger`. It stands if its parent is the last batch that stands before it."""
+
+    v: Literal[1]
+    type: Literal["batch"]
+    number: int
+    id: str
+    parent: str | None
+    leader: str
+    offsets: Offsets  # the inputs that are decided
+    announced: int  # the last batch whose answers Kafka has acknowledged
+    announced_offsets: Offsets  # that batch's offsets
+    resigns: NotRequired[bool]
+    decisions: Decisions
+
+
+class SnapshotSlice(TypedDict):
+    """A record of partition 0 of `snapshots`: decisions that, applied in order, rebuild a state."""
+
+    v: Literal[1]
+    type: Literal["slice"]
+    snapshot: str
+    index: int
+    decisions: Decisions
+
+
+class SnapshotManifest(TypedDict):
+    """A record of partition 1 of `snapshots`, written once every slice is stored."""
+
+    v: Literal[1]
+    type: Literal["manifest"]
+    snapshot: str  # the id of the batch whose state it holds
+    number: int
+    ledger_offset: int  # of that batch
+    seq: int
+    offsets: Offsets
+    at: float
+    first_offset: int
+    last_offset: int
+    slices: int
+    sha256: str  # of the slices' records, in order
+    ledger_bytes: int  # written to the ledger since it began
+
+
+def decode_batch(raw: bytes | None) -> Batch:
+    return _decode(raw, Batch)
+
+
+def decode_slice(raw: bytes | None) -> SnapshotSlice:
+    return _decode(raw, SnapshotSlice)
+
+
+def decode_manifest(raw: bytes | None) -> SnapshotManifest:
+    return _decode(raw, SnapshotManifest)
+
+
+@functools.cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _decode(raw: bytes | None, kind: type[T]) -> T:
+    try:
+        record: T = _adapter(kind).validate_python(unpack(raw), strict=True)
+    except ValidationError as error:
+        # Skipping a decision would corrupt the state, so an unknown one is a newer format.
+        if any(problem["type"] == "union_tag_invalid" for problem in error.errors()):
+            raise NewerFormatError("it holds a kind of decision that is not known here") from None
+        raise MessageError(describe(error)) from None
+    return record

@@ -1,0 +1,157 @@
+"""The messages about one node: heartbeats, assignments, slot-table rows and attachments.
+
+The `version` of an assignment or of attachments, and so a heartbeat's `applied`, is the `seq` of
+the newest ledger decision that it reflects.
+"""
+
+from typing import Literal
+
+from pydantic import Field
+
+from slotbus.messages.codec import Message, Part, decode_one_of
+from slotbus.messages.fields import Counter, DeviceId, Name, Profile, RequestId, Text
+from slotbus.messages.inventory import DeviceUsage, Inventory
+from slotbus.messages.ledger import SlotRecord
+from slotbus.resources import ResourceProfile
+
+HEARTBEAT_INTERVAL_S = 2.5
+NODE_TIMEOUT_S = 8.0
+STALE_PARTITION_S = 30.0
+
+
+class SlotReport(Part):
+    """One slot that has, had or wants processes.
+
+    `starting` asks the allocator to attach it. `stuck` has outlived SIGKILL. `exited` and
+    `rebooted` are final, and are repeated until the attachments no longer list the slot.
+    """
+
+    request_id: RequestId
+    state: Literal["starting", "running", "stuck", "exited", "rebooted"]
+    token: Counter | None = Field(None, description="Always known once it is attached")
+    slot: Counter | None = Field(None, description="None asks for the lease's first on this node")
+    ask: Name | None = Field(None, description="Names one attempt to start")
+    user: Name | None = None
+    uid: Counter | None = None
+    exit_status: int | None = None
+    detail: Text = ""
+
+
+class Heartbeat(Message):
+    """A whole snapshot of one machine."""
+
+    type: Literal["heartbeat"] = "heartbeat"
+    node: Name
+    reporter: Name = Field(description="The same for one machine and state folder, over reboots")
+    incarnation: Name = Field(description="New at each start")
+    seq: Counter
+    applied: Counter = 0
+    leaving: bool = Field(False, description="The last one before a clean stop")
+    inventory: Inventory
+    slots: list[SlotReport] = []
+    usage: dict[DeviceId, DeviceUsage] = {}
+
+
+class CordonNote(Part):
+    device: DeviceId | None = None
+    reason: Text = ""
+
+
+class AssignedSlot(Part):
+    request_id: RequestId
+    token: Counter
+    profile: Profile
+    devices: list[DeviceId] = []
+
+
+class Assignment(Message):
+    """Every slot that the ledger has on one node, those still being vacated included."""
+
+    type: Literal["assignment"] = "assignment"
+    node: Name
+    version: Counter
+    slots: list[AssignedSlot] = []
+    cordons: list[CordonNote] = []
+    forgotten: bool = Field(False, description="Drop the row, unless the node is alive")
+
+
+class Attachment(Part):
+    """One slot whose processes the ledger knows of."""
+
+    request_id: RequestId
+    token: Counter
+    slot: Counter
+    count: Counter = Field(1, description="Slots in the whole lease")
+    reporter: Name = Field(description="Who asked. Any other reporter leaves it alone")
+    held: SlotRecord
+    owner: Name | None = None
+    ended: Text | None = Field(None, description="Why the lease ended: stop the processes")
+    notice: Text | None = Field(None, description="Why the lease is about to end")
+
+
+class RefusedStart(Part):
+    ask: Name
+    detail: Text
+
+
+class Attachments(Message):
+    """The node's slots that have processes. One that a newer version leaves out must not run."""
+
+    type: Literal["attachments"] = "attachments"
+    node: Name
+    version: Counter
+    slots: list[Attachment] = []
+    refused: list[RefusedStart] = []
+
+
+class NodeRow(Message):
+    """A node's row in the slot table. Readers keep the highest version."""
+
+    type: Literal["node"] = "node"
+    node: Name
+    version: Counter
+    partition: Counter = Field(description="Of heartbeats; its Progress says how fresh this is")
+    state: Literal["alive", "cordoned", "silent", "stopped"]
+    since_ms: Counter = Field(description="When the state began, by the broker's clock")
+    total: Profile
+    allocated: Profile
+    free: Profile = Field(description="Never negative, though a machine may shrink")
+    assigned: Counter = Field(0, description="The version of the assignment that was joined")
+    leases: Counter = 0
+    cordons: list[CordonNote] = []
+    conflict: Text | None = Field(None, description="Set while a second reporter uses the name")
+    reporter: Name
+    incarnation: Name
+    applied: Counter = 0
+    inventory: Inventory
+    slots: list[SlotReport] = []
+    usage: dict[DeviceId, DeviceUsage] = {}
+
+    @property
+    def is_heard(self) -> bool:
+        return self.state in ("alive", "cordoned")
+
+
+class Progress(Message):
+    """How far the table has read one partition, and the totals of its live nodes."""
+
+    type: Literal["progress"] = "progress"
+    partition: Counter
+    read_to_ms: Counter = Field(description="Broker append time. Rows are current up to it")
+    nodes: Counter = 0
+    total: Profile = ResourceProfile.ZERO
+    allocated: Profile = ResourceProfile.ZERO
+    free: Profile = ResourceProfile.ZERO
+
+
+def progress_key(partition: int) -> bytes:
+    """Not UTF-8, so no node can have this name."""
+    return b"\xffprogress-%d" % partition
+
+
+_TABLE_RECORDS: dict[str, type[NodeRow | Progress]] = {"node": NodeRow, "progress": Progress}
+
+
+def decode_table_record(raw: bytes | None) -> NodeRow | Progress:
+    """A record of `slot-table`. A null value, which removes the node in its key, is not one."""
+    return decode_one_of(raw, _TABLE_RECORDS)
