@@ -1,0 +1,167 @@
+"""The options that describe a request, for every verb that makes one."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
+
+import typer
+
+if TYPE_CHECKING:
+    from slotbus.client import Terms
+
+T = TypeVar("T")
+_WHAT, _WHERE, _WHEN, _WHO = "What", "Where", "For how long", "Who asks"
+_SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def parse_duration(text: str) -> float:
+    match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([smhd]?)\s*", str(text), re.ASCII)
+    if not match:
+        raise typer.BadParameter(f"{text!r} is not a time such as 90, 90s, 15m, 2h or 1d")
+    return float(match[1]) * _SECONDS_PER_UNIT[match[2]]
+
+
+def parse_size(text: str) -> int:
+    from slotbus import resources
+
+    try:
+        return resources.parse_size(text, require_unit=True)
+    except resources.ResourceError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def duration_option(flag: str, help: str, panel: str | None = None) -> Any:
+    return typer.Option(
+        flag, parser=parse_duration, metavar="TIME", help=help, rich_help_panel=panel
+    )
+
+
+def size_option(flag: str, help: str, panel: str | None = None) -> Any:
+    return typer.Option(flag, parser=parse_size, metavar="SIZE", help=help, rich_help_panel=panel)
+
+
+def named_amounts(given: dict[str, Any], pairs: Sequence[str] | None) -> dict[str, Any]:
+    """Those of `given` that are set, and each NAME=AMOUNT of --resource."""
+    from slotbus.resources import SIZE_FIELDS
+
+    amounts = {name: amount for name, amount in given.items() if amount is not None}
+    for pair in pairs or ():
+        name, _, amount = (part.strip() for part in pair.partition("="))
+        if not name or not amount:
+            raise typer.BadParameter(f"{pair!r} is not NAME=AMOUNT", param_hint="--resource")
+        if name in amounts:
+            raise typer.BadParameter(f"{name} is given twice", param_hint="--resource")
+        amounts[name] = parse_size(amount) if name in SIZE_FIELDS else amount
+    return amounts
+
+
+def _option(panel: str, flag: str, metavar: str | None, help: str, *aliases: str) -> Any:
+    return typer.Option(flag, *aliases, metavar=metavar, help=help, rich_help_panel=panel)
+
+
+Gpu = Annotated[str | None, _option(_WHAT, "--gpu", "N", "Cards, or a share such as 0.5.")]
+Cpu = Annotated[str | None, _option(_WHAT, "--cpu", "N", "Cores.")]
+Memory = Annotated[int | None, size_option("--memory", "Such as 32g.", _WHAT)]
+Resources = Annotated[
+    list[str] | None, _option(_WHAT, "--resource", "NAME=AMOUNT", "Any other; may be repeated.")
+]
+_GpuMemory = Annotated[int | None, size_option("--gpu-memory", "Memory on each card.", _WHAT)]
+_DefaultSlot = Annotated[
+    bool, _option(_WHAT, "--default-slot", None, "A node's default slot (Flink's UNKNOWN).")
+]
+_Count = Annotated[int | None, _option(_WHAT, "--count", "N", "This many slots, all or none.")]
+_Node = Annotated[str | None, _option(_WHERE, "--node", "NAME", "Only this machine.")]
+_Constraints = Annotated[
+    list[str] | None,
+    _option(_WHERE, "--constraint", "RULE", "Such as 'gpu.model=T4|A10'; may be repeated."),
+]
+_PackBy = Annotated[
+    str | None, _option(_WHERE, "--pack-by", "ATTRIBUTE", "All slots share one value of it.")
+]
+_SpreadBy = Annotated[
+    str | None, _option(_WHERE, "--spread-by", "ATTRIBUTE", "Each slot has its own value of it.")
+]
+_GpuResources = Annotated[
+    bool, _option(_WHERE, "--gpu-resources", None, "May use a GPU machine without taking a GPU.")
+]
+_Ttl = Annotated[float | None, duration_option("--ttl", "Between renewals (default 60s).", _WHEN)]
+_Wait = Annotated[
+    float | None, duration_option("--wait", "In the queue (default 5m; 0: now or never).", _WHEN)
+]
+_MaxRuntime = Annotated[float | None, duration_option("--max-runtime", "Then it ends.", _WHEN)]
+_Preemptible = Annotated[
+    bool, _option(_WHEN, "--preemptible", None, "May be ended for more urgent work.")
+]
+_Id = Annotated[
+    str | None, _option(_WHO, "--id", "ID", "An id gets one lease, however often.", "--request-id")
+]
+_Priority = Annotated[int | None, _option(_WHO, "--priority", "N", "Higher goes first.")]
+_Tenant = Annotated[str | None, _option(_WHO, "--tenant", "NAME", "Whose quota (SLOTBUS_TENANT).")]
+_Owner = Annotated[
+    str | None, _option(_WHO, "--owner", "USER", "Who may start processes in it (default: you).")
+]
+_Role = Annotated[str | None, _option(_WHO, "--role", "NAME", "May use this role's reservations.")]
+
+
+def _terms(
+    gpu: Gpu = None,
+    cpu: Cpu = None,
+    memory: Memory = None,
+    gpu_memory: _GpuMemory = None,
+    resource: Resources = None,
+    default_slot: _DefaultSlot = False,
+    count: _Count = None,
+    node: _Node = None,
+    constraints: _Constraints = None,
+    pack_by: _PackBy = None,
+    spread_by: _SpreadBy = None,
+    gpu_resources: _GpuResources = False,
+    ttl_s: _Ttl = None,
+    wait_s: _Wait = None,
+    max_runtime_s: _MaxRuntime = None,
+    preemptible: _Preemptible = False,
+    request_id: _Id = None,
+    priority: _Priority = None,
+    tenant: _Tenant = None,
+    owner: _Owner = None,
+    role: _Role = None,
+) -> None:
+    """Only its signature is used. Most names are those of a request's fields."""
+
+
+def _checked(given: dict[str, Any]) -> "Terms":
+    from slotbus.client import InvalidError
+    from slotbus.client.terms import build, request_fields
+    from slotbus.messages import Request
+
+    own = {name: given.pop(name) for name in ("gpu", "cpu", "memory")}
+    amounts = named_amounts(own, given.pop("resource"))
+    if (is_default := given.pop("default_slot")) and amounts:
+        raise typer.BadParameter("it cannot go with amounts", param_hint="--default-slot")
+    fields = {
+        name: value for name, value in given.items() if value is not None and value is not False
+    }
+    terms = cast("Terms", fields | {"profile": "UNKNOWN" if is_default else amounts})
+    try:
+        build(Request, {"request_id": "any"} | request_fields(terms))
+    except InvalidError as error:
+        raise typer.BadParameter(str(error).removeprefix("profile: ")) from None
+    return terms
+
+
+def with_request_options(verb: Callable[..., T]) -> Callable[..., T]:
+    """Replace a verb's parameter `terms` with the options, and pass it what they say."""
+    added = inspect.signature(_terms).parameters
+    own = [p for p in inspect.signature(verb).parameters.values() if p.name != "terms"]
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*added.values(), *own)]
+
+    @functools.wraps(verb)
+    def call(**given: Any) -> T:
+        terms = _checked({name: given.pop(name) for name in added})
+        return verb(terms=terms, **given)
+
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {p.name: p.annotation for p in parameters}
+    return call

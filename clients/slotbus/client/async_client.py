@@ -1,0 +1,257 @@
+"""The client for asyncio. `Client` runs one of these on a thread."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Mapping
+from typing import NoReturn, Self, TypedDict, Unpack
+
+from slotbus.bus import Bus, BusSettings
+from slotbus.client.channel import Channel
+from slotbus.client.claim import Claim, OnQueued, State
+from slotbus.client.errors import InvalidError, NoAnswerError
+from slotbus.client.identity import ClientSettings, Identity
+from slotbus.client.keeper import Keeper
+from slotbus.client.lease import AsyncLease
+from slotbus.client.slot_table import Node, Totals, read_nodes, totals_of
+from slotbus.client.terms import Terms, build, request_fields
+from slotbus.messages import (
+    Answer,
+    Configure,
+    Cordon,
+    Done,
+    Drain,
+    Ended,
+    Explained,
+    Forget,
+    PoolSettings,
+    Rejected,
+    Release,
+    Renew,
+    Renewed,
+    Request,
+    Revoke,
+    SetQuota,
+    Uncordon,
+    topics,
+)
+from slotbus.messages.requests import Asking
+from slotbus.resources import Amount, ResourceProfile
+from slotbus.runtime.errors import SlotbusError
+
+DEFAULT_TIMEOUT_S = 120.0
+# Long enough for a withdrawal to reach Kafka, where it waits for the next allocator.
+_UNANSWERED_FAREWELL_S = 0.3
+
+
+class Quota(TypedDict, total=False):
+    """A field that is left out stays as it is, and None clears one."""
+
+    limit: Mapping[str, Amount] | None
+    weight: float
+    borrow: bool
+    max_priority: int | None
+    key_hash: str | None
+
+
+class AsyncClient:
+    """One connection to a pool, for any number of leases.
+
+    Each message is sent again until it is answered, or for `timeout_s` (None: without end).
+    """
+
+    def __init__(
+        self,
+        kafka: str | None = None,
+        prefix: str | None = None,
+        *,
+        settings: BusSettings | None = None,
+        tenant: str | None = None,
+        tenant_key: str | None = None,
+        secret: str | None = None,
+        timeout_s: float | None = DEFAULT_TIMEOUT_S,
+    ) -> None:
+        if settings and (kafka or prefix):
+            raise InvalidError("give either settings, or kafka and prefix")
+        self.settings = settings or BusSettings.load(kafka=kafka, prefix=prefix)
+        own = ClientSettings.load(tenant=tenant, tenant_key=tenant_key, secret=secret)
+        self._identity = Identity(self.settings.prefix, own)
+        self._timeout_s = timeout_s
+        self._bus = Bus(self.settings)
+        self._channel: Channel | None = None
+        self._connecting = asyncio.Lock()
+        self._kept: set[Keeper] = set()
+        self._is_closed = False
+
+    async def __aenter__(self) -> Self:
+        await self.connect()
+        return self
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        await self.close(_UNANSWERED_FAREWELL_S if isinstance(error, NoAnswerError) else 4.0)
+
+    async def connect(self) -> None:
+        """Optional: the first call connects too. Fails within 10 s if there is no such pool."""
+        await self._connected()
+
+    async def close(self, wait_s: float = 4.0) -> None:
+        """Release the leases that are still held, and wait up to `wait_s` for the answers."""
+        self._is_closed = True
+        for keeper in tuple(self._kept):
+            keeper.release()
+        channel, self._channel = self._channel, None
+        try:
+            if channel:
+                await channel.close(wait_s)
+        finally:
+            await self._bus.close()
+
+    @contextlib.asynccontextmanager
+    async def lease(
+        self, *, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
+    ) -> AsyncIterator[AsyncLease]:
+        """Wait for a lease, renew it during the block, and release it at the end."""
+        async with await self.acquire(on_queued=on_queued, **terms) as lease:
+            yield lease
+
+    async def acquire(
+        self, *, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
+    ) -> AsyncLease:
+        """Wait for a lease, which is renewed until it is released or the client is closed."""
+        channel = await self._connected()
+        keeper = Keeper(channel, self._request(channel, terms), self._kept)
+        try:
+            grant = await keeper.acquire(on_queued, is_new=terms.get("request_id") is None)
+        except InvalidError:
+            keeper.drop()
+            raise
+        except BaseException:
+            keeper.release()
+            raise
+        return AsyncLease(keeper, grant)
+
+    async def request(
+        self, *, wait: bool = True, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
+    ) -> State:
+        """Ask, and leave renewing to the caller. With `wait=False` the answer may be `queued`."""
+        channel = await self._connected()
+        claim = Claim(channel, self._request(channel, terms))
+        request_id, is_new = claim.request.request_id, terms.get("request_id") is None
+        channel.watch(request_id, claim.hear)
+        try:
+            return await (claim.settle(on_queued) if wait else claim.ask())
+        except InvalidError:
+            raise
+        except BaseException as error:
+            # Before its first answer, a caller's own id may name a lease that is already in use.
+            is_ours = is_new or claim.state is not None
+            if is_new or not isinstance(error, NoAnswerError):
+                channel.run_errand(claim.take_back(also_if_granted=is_ours))
+            raise
+        finally:
+            channel.unwatch(request_id, claim.hear)
+
+    async def dry_run(self, **terms: Unpack[Terms]) -> Explained:
+        """Where the request would start now, or why it would not. Changes nothing."""
+        channel = await self._connected()
+        answer = await channel.ask(self._request(channel, terms, dry_run=True))
+        return answer if isinstance(answer, Explained) else _unexpected(answer)
+
+    async def renew(
+        self, request_id: str, token: int, *, secret: str | None = None
+    ) -> Renewed | Ended | Rejected:
+        answer = await self._about_lease(Renew, request_id, token, secret)
+        return answer if isinstance(answer, Renewed | Ended | Rejected) else _unexpected(answer)
+
+    async def release(
+        self, request_id: str, token: int | None = None, *, secret: str | None = None
+    ) -> Ended | Rejected:
+        """End a lease or, with no token, withdraw a request that is still queued."""
+        answer = await self._about_lease(Release, request_id, token, secret)
+        return answer if isinstance(answer, Ended | Rejected) else _unexpected(answer)
+
+    async def nodes(self) -> list[Node]:
+        """The slot table, by name. It needs no allocator, and lags the grants by a moment."""
+        await self._connected()
+        return await read_nodes(self._bus, self._broker_time_ms)
+
+    async def totals(self) -> Totals:
+        return totals_of(await self.nodes())
+
+    async def cordon(self, node: str, device: str | int | None = None, *, reason: str = "") -> Done:
+        """Stop new grants on a node, or on the device with this id or index."""
+        return await self._command(Cordon, node=node, device=_device(device), reason=reason)
+
+    async def uncordon(self, node: str, device: str | int | None = None) -> Done:
+        return await self._command(Uncordon, node=node, device=_device(device))
+
+    async def drain(self, node: str, *, grace_s: float | None = None, reason: str = "") -> Done:
+        """Cordon a node and tell its holders to leave; after `grace_s`, end what is left."""
+        return await self._command(Drain, node=node, grace_s=grace_s, reason=reason)
+
+    async def revoke(self, request_id: str, *, grace_s: float = 0, reason: str = "") -> Done:
+        return await self._command(Revoke, target=request_id, grace_s=grace_s, reason=reason)
+
+    async def forget(self, node: str) -> Done:
+        """End every lease on a machine that will not return, and drop it from the pool."""
+        return await self._command(Forget, node=node)
+
+    async def set_quota(self, tenant: str, **quota: Unpack[Quota]) -> Done:
+        return await self._command(SetQuota, tenant=tenant, **quota)
+
+    async def remove_quota(self, tenant: str) -> Done:
+        return await self._command(SetQuota, tenant=tenant, remove=True)
+
+    async def configure(self, **changes: object) -> PoolSettings:
+        """Change some of the pool's settings, or none, and give them all."""
+        done = await self._command(Configure, settings=changes)
+        return PoolSettings.model_validate(done.result)
+
+    async def _connected(self) -> Channel:
+        if self._channel is None:
+            async with self._connecting:
+                if self._channel is None and not self._is_closed:
+                    await self._bus.find_topics(topics.REQUESTS, topics.MATCHES)
+                    self._channel = Channel(self._bus, self._timeout_s)
+        if self._channel is None:
+            raise SlotbusError("the client is closed")
+        return self._channel
+
+    def _request(self, channel: Channel, terms: Terms, **more: object) -> Request:
+        identity, fields = self._identity, request_fields(terms)
+        if "request_id" not in fields:
+            fields["request_id"] = channel.new_id()
+        own = {"owner": identity.user, "secret": identity.secret(fields["request_id"])}
+        if identity.tenant:
+            own["tenant"] = identity.tenant
+        if identity.tenant_key:
+            own["tenant_key"] = identity.tenant_key
+        return build(Request, own | fields | more)
+
+    async def _about_lease(
+        self, model: type[Renew | Release], request_id: str, token: int | None, secret: str | None
+    ) -> Answer:
+        secret = secret or self._identity.secret(request_id)
+        message = build(model, {"request_id": request_id, "token": token, "secret": secret})
+        return await (await self._connected()).ask(message)
+
+    async def _command(self, model: type[Asking], **fields: object) -> Done:
+        channel = await self._connected()
+        command = build(model, fields | {"request_id": channel.new_id("command")})
+        if topics.COMMANDS not in self._bus.partition_counts:
+            await self._bus.find_topics(topics.COMMANDS, wait_s=0)
+        answer = await channel.ask(command)
+        return answer if isinstance(answer, Done) else _unexpected(answer)
+
+    async def _broker_time_ms(self) -> int:
+        """Kafka tells its time only to a writer, so write something that changes nothing."""
+        channel = await self._connected()
+        probe = Request(request_id=channel.new_id("clock"), profile=ResourceProfile(), dry_run=True)
+        return (await channel.writer.send(topics.REQUESTS, probe.encode())).time_ms
+
+
+def _device(device: str | int | None) -> str | None:
+    return None if device is None else str(device)
+
+
+def _unexpected(answer: Answer) -> NoReturn:
+    raise SlotbusError(f"unexpected answer {answer.type!r} about {answer.request_id}")

@@ -1,0 +1,38 @@
+"""What a caller can catch. Kafka's own failures are `slotbus.bus.BusError`."""
+
+from slotbus.messages import Ended, Error, Rejected
+from slotbus.runtime.errors import SlotbusError
+
+
+class NotGrantedError(SlotbusError):
+    """The request was valid, and was rejected or withdrawn, or its id's lease is over."""
+
+    def __init__(self, answer: Rejected | Ended) -> None:
+        super().__init__(answer)
+        self.answer, self.reason = answer, answer.reason
+
+    def __str__(self) -> str:
+        return f"{self.answer.request_id} was not granted ({self.reason}): {self.answer.detail}"
+
+
+class InvalidError(SlotbusError, ValueError):
+    """A message was refused and had no effect. `answer` is None if it was never sent."""
+
+    def __init__(self, detail: str, answer: Error | None = None) -> None:
+        super().__init__(detail)
+        self.answer, self.reason = answer, answer.reason if answer else "invalid"
+
+
+class LeaseLostError(SlotbusError):
+    """The lease has ended, and its devices may be someone else's."""
+
+    def __init__(self, answer: Ended | Rejected | Error) -> None:
+        super().__init__(answer)
+        self.answer, self.reason = answer, answer.reason
+
+    def __str__(self) -> str:
+        return f"lease {self.answer.request_id} is over ({self.reason}): {self.answer.detail}"
+
+
+class NoAnswerError(SlotbusError, TimeoutError):
+    """No allocator answered in time. The message may still take effect."""

@@ -1,0 +1,166 @@
+"""Keeping a lease alive: timers, not a task, so that thousands of leases cost little."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from slotbus.client.channel import Channel
+from slotbus.client.claim import Claim, OnQueued
+from slotbus.client.errors import LeaseLostError, NotGrantedError
+from slotbus.messages import (
+    Answer,
+    Ended,
+    Error,
+    Granted,
+    Notice,
+    Rejected,
+    Renew,
+    Renewed,
+    Request,
+)
+
+LeaseState = Literal["held", "unconfirmed", "lost", "released"]
+
+_RENEWALS_PER_TTL = 3
+_NOTICES_KEPT = 100
+# The allocator knows no lease with this id, token and secret.
+_DISOWNED = ("unknown_request", "stale_token", "wrong_secret", "not_granted")
+
+log = logging.getLogger("slotbus.client")
+
+
+class Keeper:
+    """Lives on the client's loop. Other threads may read its fields."""
+
+    def __init__(self, channel: Channel, request: Request, kept: set["Keeper"]) -> None:
+        self.request = request
+        self.notices: tuple[Notice, ...] = ()
+        self.ending: Ended | Rejected | Error | None = None
+        self.on_change: Callable[[], None] | None = None
+        self.over = asyncio.Event()
+        self._channel, self._kept = channel, kept
+        self._claim = Claim(channel, request)
+        self._confirmed_at = time.monotonic()
+        self._timers: list[asyncio.TimerHandle] = []
+        self._renewal: asyncio.Future[Answer] | None = None
+        self._release: asyncio.Task[None] | None = None
+        self._is_holding = self._is_warned = False
+
+    @property
+    def state(self) -> LeaseState:
+        if self.ending:
+            return "lost"
+        if self._release:
+            return "released"
+        is_overdue = time.monotonic() - self._confirmed_at > self.request.ttl_s
+        return "unconfirmed" if is_overdue else "held"
+
+    async def acquire(self, on_queued: OnQueued | None, *, is_new: bool) -> Granted:
+        self._kept.add(self)
+        self._channel.watch(self.request.request_id, self._hear)
+        grant = await self._claim.settle(on_queued)
+        if not isinstance(grant, Granted):
+            raise NotGrantedError(grant)
+        renew = Renew(request_id=grant.request_id, token=grant.token, secret=self.request.secret)
+        # After a wait, or for an id that was sent before, it is not known when the TTL began.
+        if not is_new or time.monotonic() >= self._renew_at():
+            self._confirmed_at = time.monotonic()
+            await self._channel.ask(renew)
+        if isinstance(self._claim.state, Ended | Rejected):
+            raise NotGrantedError(self._claim.state)
+        self._is_holding = not self.over.is_set()
+        self._schedule(renew)
+        return grant
+
+    def release(self) -> asyncio.Task[None] | None:
+        """Stop renewing, and give back whatever there is. None if nothing was left to do."""
+        if not self.over.is_set():
+            self._stop()
+            self._release = self._channel.run_errand(self._claim.take_back())
+        return self._release
+
+    def drop(self) -> None:
+        """For a request that was refused: its id may be another request's, so send nothing."""
+        self._stop()
+
+    def _hear(self, answer: Answer) -> None:
+        self._claim.hear(answer)
+        if isinstance(answer, Notice):
+            self._note(answer)
+        elif self._is_holding and isinstance(self._claim.state, Ended | Rejected):
+            self._lose(self._claim.state)
+
+    def _note(self, notice: Notice) -> None:
+        last = self.notices[-1] if self.notices else None
+        is_repeat = last and (last.seq, last.reason) == (notice.seq, notice.reason)
+        if not is_repeat and (last is None or notice.seq >= last.seq):
+            self.notices = (*self.notices[1 - _NOTICES_KEPT :], notice)
+            self._tell()
+
+    def _renew_at(self) -> float:
+        return self._confirmed_at + self.request.ttl_s / _RENEWALS_PER_TTL
+
+    def _schedule(self, renew: Renew) -> None:
+        self._cancel_timers()
+        if self._is_holding:
+            now, later = time.monotonic(), self._channel.loop.call_later
+            self._timers = [
+                later(self._renew_at() - now, self._renew, renew),
+                # A loop's timer may fire a millisecond early.
+                later(self._confirmed_at + self.request.ttl_s - now + 0.01, self._check_silence),
+            ]
+
+    def _renew(self, renew: Renew) -> None:
+        sent_at = time.monotonic()
+        self._renewal = self._channel.post(renew)
+        self._renewal.add_done_callback(lambda done: self._renewed(renew, done, sent_at))
+
+    def _renewed(self, renew: Renew, done: asyncio.Future[Answer], sent_at: float) -> None:
+        answer = None if done.cancelled() or done.exception() else done.result()
+        if not self._is_holding:
+            return
+        if isinstance(answer, Renewed):
+            # The allocator's TTL began after the sending, so ours runs out first.
+            self._confirmed_at = sent_at
+            self._schedule(renew)
+            self._check_silence()
+        elif isinstance(answer, Error) and answer.reason in _DISOWNED:
+            self._lose(answer)
+        else:
+            self._timers[0] = self._channel.loop.call_later(1, self._renew, renew)
+
+    def _check_silence(self) -> None:
+        is_silent = self.state == "unconfirmed"
+        if is_silent != self._is_warned:
+            self._is_warned = is_silent
+            if is_silent:
+                log.warning("lease %s has gone a TTL without an answer", self.request.request_id)
+            self._tell()
+
+    def _lose(self, ending: Ended | Rejected | Error) -> None:
+        self.ending = ending
+        self._stop()
+        log.warning("%s", LeaseLostError(ending))
+        self._tell()
+
+    def _stop(self) -> None:
+        self._is_holding = False
+        self._cancel_timers()
+        if self._renewal:
+            self._renewal.cancel()
+        self._channel.unwatch(self.request.request_id, self._hear)
+        self._kept.discard(self)
+        self.over.set()
+
+    def _cancel_timers(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
+
+    def _tell(self) -> None:
+        try:
+            if self.on_change:
+                self.on_change()
+        except Exception:
+            log.exception("on_change failed for lease %s", self.request.request_id)

@@ -1,0 +1,204 @@
+"""The blocking client: a face, safe for any number of threads, over one background loop."""
+
+import asyncio
+import atexit
+import concurrent.futures
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
+
+from slotbus.bus import BusSettings
+from slotbus.client.async_client import DEFAULT_TIMEOUT_S, AsyncClient
+from slotbus.client.claim import OnQueued
+from slotbus.client.lease import AsyncLease, BaseLease
+from slotbus.client.terms import Terms
+from slotbus.runtime.errors import SlotbusError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Background:
+    """An event loop on a thread of its own, started at the first call."""
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread = threading.Thread(target=self._serve, name="slotbus-client", daemon=True)
+        self.is_stopped = False
+
+    @property
+    def is_running(self) -> bool:
+        return self._loop is not None and not self.is_stopped and os.getpid() == self._pid
+
+    def call(self, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        """Ctrl-C cancels the coroutine."""
+        future = self.submit(start)
+        try:
+            return future.result()
+        except concurrent.futures.CancelledError:
+            raise SlotbusError("the client is closed") from None
+        finally:
+            future.cancel()
+
+    def submit(self, start: Callable[[], Coroutine[Any, Any, T]]) -> concurrent.futures.Future[T]:
+        if os.getpid() != self._pid:
+            raise SlotbusError("a Client does not survive a fork; make one in the new process")
+        if threading.current_thread() is self._thread:
+            raise SlotbusError("a callback runs on the client's thread and cannot wait for it")
+        with self._lock:
+            if self.is_stopped:
+                raise SlotbusError("the client is closed")
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                self._thread.start()
+            return asyncio.run_coroutine_threadsafe(start(), self._loop)
+
+    def stop(self) -> None:
+        with self._lock:
+            was_running, self.is_stopped = self.is_running, True
+        if was_running and self._loop:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+
+    def _serve(self) -> None:
+        # Leaving the runner cancels the calls that other threads still wait for.
+        with asyncio.Runner(loop_factory=lambda: self._loop or asyncio.new_event_loop()) as runner:
+            runner.get_loop().run_forever()
+
+
+class Lease(BaseLease):
+    def __init__(self, lease: AsyncLease, background: _Background) -> None:
+        super().__init__(lease._keeper, lease.grant)
+        self._lease, self._background = lease, background
+
+    def release(self) -> None:
+        """In an outage this returns after 5 s, and the client goes on trying while it is open."""
+        if self._background.is_running:
+            self._background.call(self._lease.release)
+
+    def wait_lost(self, timeout_s: float | None = None) -> bool:
+        """Wait until the lease is lost or released, or the time is up. True if it is lost."""
+        if self._background.is_stopped:
+            return self.lost
+        return self._background.call(lambda: self._lease.wait_lost(timeout_s))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Client", P], T]:
+    @functools.wraps(method)
+    def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._background.call(lambda: method(self._client, *args, **kwargs))
+
+    return call
+
+
+class Client:
+    """`AsyncClient` for blocking code. Leases are renewed whatever the calling thread does."""
+
+    def __init__(
+        self,
+        kafka: str | None = None,
+        prefix: str | None = None,
+        *,
+        settings: BusSettings | None = None,
+        tenant: str | None = None,
+        tenant_key: str | None = None,
+        secret: str | None = None,
+        timeout_s: float | None = DEFAULT_TIMEOUT_S,
+    ) -> None:
+        self._client = AsyncClient(
+            kafka,
+            prefix,
+            settings=settings,
+            tenant=tenant,
+            tenant_key=tenant_key,
+            secret=secret,
+            timeout_s=timeout_s,
+        )
+        self.settings = self._client.settings
+        self._background = _Background()
+        atexit.register(self.close)
+
+    def __enter__(self) -> Self:
+        try:
+            self.connect()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self._shut_down(lambda: self._client.__aexit__(kind, error, trace))
+
+    def close(self) -> None:
+        """Release the leases that are still held. Also happens when the program exits."""
+        self._shut_down(self._client.close)
+
+    @contextlib.contextmanager
+    def lease(
+        self, *, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
+    ) -> Iterator[Lease]:
+        """Wait for a lease, renew it during the block, and release it at the end."""
+        with self.acquire(on_queued=on_queued, **terms) as lease:
+            yield lease
+
+    def acquire(self, *, on_queued: OnQueued | None = None, **terms: Unpack[Terms]) -> Lease:
+        """Wait for a lease, which is renewed until it is released or the client is closed."""
+        acquired: list[AsyncLease] = []
+
+        async def acquire() -> None:
+            acquired.append(await self._client.acquire(on_queued=on_queued, **terms))
+
+        async def give_back() -> None:
+            for lease in acquired:
+                await lease.release()
+
+        try:
+            self._background.call(acquire)
+            return Lease(acquired[0], self._background)
+        except BaseException:
+            # Ctrl-C can come between the grant and its handing over.
+            with contextlib.suppress(SlotbusError):
+                self._background.submit(give_back)
+            raise
+
+    connect = _blocking(AsyncClient.connect)
+    request = _blocking(AsyncClient.request)
+    dry_run = _blocking(AsyncClient.dry_run)
+    renew = _blocking(AsyncClient.renew)
+    release = _blocking(AsyncClient.release)
+    nodes = _blocking(AsyncClient.nodes)
+    totals = _blocking(AsyncClient.totals)
+    cordon = _blocking(AsyncClient.cordon)
+    uncordon = _blocking(AsyncClient.uncordon)
+    drain = _blocking(AsyncClient.drain)
+    revoke = _blocking(AsyncClient.revoke)
+    forget = _blocking(AsyncClient.forget)
+    set_quota = _blocking(AsyncClient.set_quota)
+    remove_quota = _blocking(AsyncClient.remove_quota)
+    configure = _blocking(AsyncClient.configure)
+
+    def _shut_down(self, close: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        async def close_after_cancellations() -> None:
+            # A call that Ctrl-C has just cancelled must first get to start its withdrawal.
+            await asyncio.sleep(0)
+            await close()
+
+        atexit.unregister(self.close)
+        try:
+            if self._background.is_running:
+                self._background.call(close_after_cancellations)
+        finally:
+            self._background.stop()

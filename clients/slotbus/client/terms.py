@@ -1,0 +1,69 @@
+"""From a caller's keywords to a message."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict, TypeVar
+
+from slotbus.client.errors import InvalidError
+from slotbus.messages import MessageError
+from slotbus.messages.requests import Asking
+from slotbus.resources import GPU, SIZE_FIELDS, Amount, Resource, ResourceProfile
+
+A = TypeVar("A", bound=Asking)
+_AMOUNTS = ("cpu", GPU, *SIZE_FIELDS)
+
+
+class Terms(TypedDict, total=False):
+    """What a request asks for. None is the same as leaving a field out."""
+
+    gpu: Amount | Resource | None
+    cpu: Amount | None
+    memory: int | str | None
+    off_heap: int | str | None
+    managed: int | str | None
+    network: int | str | None
+    resources: Mapping[str, Amount | Resource] | None
+    profile: ResourceProfile | Mapping[str, Amount] | str | None
+    count: int | None
+    gpu_memory: int | str | None
+    node: str | None
+    constraints: Sequence[str] | None
+    pack_by: str | None
+    spread_by: str | None
+    role: str | None
+    gpu_resources: bool | None
+    ttl_s: float | None
+    wait_s: float | None
+    max_runtime_s: float | None
+    priority: int | None
+    tenant: str | None
+    tenant_key: str | None
+    owner: str | None
+    preemptible: bool | None
+    request_id: str | None
+    secret: str | None
+
+
+def request_fields(terms: Terms) -> dict[str, Any]:
+    """The terms as fields of a `Request`, with the amounts gathered into its profile."""
+    fields: dict[str, Any] = {name: value for name, value in terms.items() if value is not None}
+    amounts = {name: fields.pop(name) for name in _AMOUNTS if name in fields}
+    for name, amount in fields.pop("resources", {}).items():
+        if name in amounts:
+            raise InvalidError(f"{name} is given twice")
+        amounts[name] = amount
+    if "profile" not in fields:
+        fields["profile"] = {
+            n: a.value if isinstance(a, Resource) else a for n, a in amounts.items()
+        }
+    elif amounts:
+        raise InvalidError(f"give either a whole profile or {', '.join(amounts)}, not both")
+    if (constraints := fields.get("constraints")) is not None:
+        fields["constraints"] = [constraints] if isinstance(constraints, str) else list(constraints)
+    return fields
+
+
+def build(model: type[A], fields: Mapping[str, Any]) -> A:
+    try:
+        return model.from_wire(fields)
+    except MessageError as error:
+        raise InvalidError(str(error)) from None
