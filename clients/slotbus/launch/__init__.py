@@ -1,0 +1,1 @@
+"""Running several parts of a pool from one command: `kafka`, `up` and `demo`."""
