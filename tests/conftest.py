@@ -1,0 +1,82 @@
+"""One Kafka for the run, a pool for each test that asks, and none of the user's own settings."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from tests.support.brokers import shared_broker
+from tests.support.pool import Pool, home_in, short_temp_dir
+
+_KEPT_VARIABLES = ("SLOTBUS_TEST_", "SLOTBUS_DATA", "SLOTBUS_MAVEN_URL")
+_RUN_WIDE = pytest.StashKey[contextlib.ExitStack]()
+
+
+def pytest_configure(config):
+    stack = config.stash[_RUN_WIDE] = contextlib.ExitStack()
+    config.add_cleanup(stack.close)
+    home = short_temp_dir()
+    stack.callback(shutil.rmtree, home, ignore_errors=True)
+    for name in list(os.environ):
+        if name.startswith("SLOTBUS_") and not name.startswith(_KEPT_VARIABLES):
+            del os.environ[name]
+    os.environ.update(home_in(home))
+    if data := os.environ.get("SLOTBUS_DATA"):
+        os.environ["SLOTBUS_DATA"] = str(Path(data).resolve())
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config):
+    """The workers, which start after this, inherit the one broker's address."""
+    os.environ["SLOTBUS_TEST_KAFKA"] = config.stash[_RUN_WIDE].enter_context(shared_broker())
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if not item.get_closest_marker("gpu") and not hasattr(report, "wasxfail"):
+        _refuse_skip(report)
+    if report.failed:
+        for open_pool in Pool.open_pools:
+            report.sections.extend(open_pool.log_tails())
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    _refuse_skip(report)
+    return report
+
+
+def _refuse_skip(report):
+    if report.skipped and os.environ.get("SLOTBUS_TEST_NO_SKIPS"):
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[2]} (SLOTBUS_TEST_NO_SKIPS makes this a failure)"
+
+
+@pytest.fixture(autouse=True)
+def _restore_environment():
+    with mock.patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(scope="session")
+def kafka():
+    with shared_broker() as address:
+        yield address
+
+
+@pytest.fixture
+def pool(kafka):
+    with Pool(kafka) as fresh:
+        yield fresh
+
+
+@pytest.fixture(scope="module")
+def module_pool(kafka):
+    with Pool(kafka) as fresh:
+        yield fresh

@@ -1,0 +1,130 @@
+"""Real `slotbus` processes."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import psutil
+
+from slotbus.runtime.tether import TetheredProcess
+from tests.support.waiting import TIMEOUT_S, wait_for
+
+SLOTBUS = (sys.executable, "-P", "-m", "slotbus.cli")
+
+
+def with_changes(env, changes):
+    """A value of None removes the variable."""
+    merged = {**env, **(changes or {})}
+    return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def run_slotbus(*args, env=None, check=True, timeout=120, **options):
+    """Run a verb to its end. `env` is the whole environment."""
+    if "input" not in options:
+        options.setdefault("stdin", subprocess.DEVNULL)
+    command = [*SLOTBUS, *map(str, args)]
+    done = subprocess.run(
+        command, env=env, capture_output=True, text=True, timeout=timeout, **options
+    )
+    if check and done.returncode:
+        words = " ".join(map(str, args))
+        raise AssertionError(f"slotbus {words}: exit {done.returncode}\n{done.stdout}{done.stderr}")
+    return done
+
+
+def processes_with(variable, value):
+    """Live processes whose environment has this entry: all that one command left, however deep."""
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.environ().get(variable) == str(value) and process.pid != os.getpid():
+                found.append(process)
+    return found
+
+
+class Process:
+    """A command in the background. Its stdout and stderr go to one log, kept over restarts."""
+
+    def __init__(self, command, env, log_path, **popen_options):
+        self.command, self.env, self.log_path = [*map(str, command)], env, log_path
+        self._popen_options = popen_options
+        self._start()
+
+    def _start(self):
+        with self.log_path.open("ab") as log:
+            self._run_start = log.tell()
+            self._child = TetheredProcess(
+                self.command, env=self.env, stdout=log, stderr=log, **self._popen_options
+            )
+
+    @property
+    def pid(self):
+        return self._child.pid
+
+    @property
+    def returncode(self):
+        return self._child.poll()
+
+    @property
+    def is_running(self):
+        return self.returncode is None
+
+    def wait(self, timeout=TIMEOUT_S):
+        return self._child.wait(timeout)
+
+    def send_signal(self, number):
+        self._child.send_signal(number)
+
+    def kill(self):
+        """SIGKILL. Like `terminate`, it waits and gives the exit status."""
+        return self._child.kill()
+
+    def ask_to_stop(self):
+        self._child.ask_to_stop()
+
+    def terminate(self):
+        return self._child.stop(TIMEOUT_S)
+
+    def finish(self, grace_s):
+        return self._child.wait_or_kill(grace_s)
+
+    def pause(self):
+        self.send_signal(signal.SIGSTOP)
+
+    def resume(self):
+        self.send_signal(signal.SIGCONT)
+
+    def restart(self):
+        """Run the same command again, after SIGKILL if it still runs. Does not wait for `ready`."""
+        self.kill()
+        self._start()
+        return self
+
+    def log(self, *, this_run=False):
+        return self.log_path.read_bytes()[self._run_start if this_run else 0 :].decode(
+            errors="replace"
+        )
+
+    def wait_log(self, text, timeout=TIMEOUT_S):
+        """Wait for text, or a compiled pattern, in what it has logged since it last started."""
+        pattern = re.compile(re.escape(text)) if isinstance(text, str) else text
+
+        def logged():
+            status = self.returncode
+            match = pattern.search(self.log(this_run=True))
+            if not match and status is not None:
+                raise AssertionError(f"exit {status} before logging {text!r}:\n{self.log()}")
+            return match
+
+        return wait_for(logged, f"{text!r} in {self.log_path.name}", timeout)
+
+    def wait_event(self, event, timeout=TIMEOUT_S):
+        name = re.escape(event)
+        self.wait_log(re.compile(rf'event={name}\s|event(=|": )"{name}"'), timeout)
+        return self
+
+    def wait_ready(self, timeout=TIMEOUT_S):
+        return self.wait_event("ready", timeout)
