@@ -10,19 +10,25 @@ _HOUR_MS = 3_600_000
 _MIB = 1024 * 1024
 MATCHES_PARTITIONS = 8
 
-_COMMON = {"message.timestamp.type": "LogAppendTime", "max.message.bytes": MAX_RECORD_BYTES}
-_SHORT = {"cleanup.policy": "delete", "retention.ms": _HOUR_MS, "segment.ms": _HOUR_MS // 4}
-_DAYS = {"cleanup.policy": "delete", "retention.ms": 72 * _HOUR_MS, "segment.ms": 6 * _HOUR_MS}
+Config = dict[str, str | int]
+
+_COMMON: Config = {"message.timestamp.type": "LogAppendTime", "max.message.bytes": MAX_RECORD_BYTES}
+_SHORT: Config = {"cleanup.policy": "delete", "retention.ms": _HOUR_MS, "segment.ms": _HOUR_MS // 4}
+_DAYS: Config = {
+    "cleanup.policy": "delete",
+    "retention.ms": 72 * _HOUR_MS,
+    "segment.ms": 6 * _HOUR_MS,
+}
 # Start-up reads these whole, so they are compacted early.
-_COMPACT = {"cleanup.policy": "compact", "segment.ms": 60_000, "segment.bytes": 32 * _MIB}
-_KEPT = {
+_COMPACT: Config = {"cleanup.policy": "compact", "segment.ms": 60_000, "segment.bytes": 32 * _MIB}
+_KEPT: Config = {
     "cleanup.policy": "delete",
     "retention.ms": -1,
     "retention.bytes": -1,
     "segment.bytes": 32 * _MIB,
     "unclean.leader.election.enable": "false",
 }
-BY_NODE = (topics.HEARTBEATS, topics.ASSIGNMENTS, topics.TABLE_CHANGELOG)
+BY_NODE = (topics.HEARTBEATS, topics.ASSIGNMENTS, topics.TABLE_CHANGELOG, topics.SLOT_TABLE)
 _DURABLE = (topics.LEDGER, topics.SNAPSHOTS)
 # The ledger holds offsets into these, so records that it has seen must not vanish either.
 _INPUTS = (topics.REQUESTS, topics.COMMANDS)
@@ -30,7 +36,7 @@ _INPUTS = (topics.REQUESTS, topics.COMMANDS)
 
 class TopicSpec(NamedTuple):
     partitions: int | None  # None: as many as `heartbeats`
-    config: Mapping[str, str | int]
+    config: Config
 
 
 SPECS = {

@@ -5,6 +5,7 @@ pydantic still validates each when it is read. Times are the broker's, in second
 """
 
 import functools
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, NotRequired, TypeVar
 
 from pydantic import Field, TypeAdapter, ValidationError
@@ -123,6 +124,27 @@ class Attach(TypedDict):
     reporter: str
 
 
+class Refuse(TypedDict):
+    """A reporter may not start a process. A decision, so that its attachments get a new version."""
+
+    op: Literal["refuse"]
+    seq: int
+    node: str
+    ask: str
+    detail: str
+
+
+class Commanded(TypedDict):
+    """An operator's command and its answer, which the next leader could not work out again."""
+
+    op: Literal["command"]
+    seq: int
+    at: float
+    command: str
+    reply: int
+    answer: dict[str, Any]
+
+
 class Exit(TypedDict):
     """One slot of a gang has finished, while the lease goes on."""
 
@@ -224,6 +246,8 @@ Decision = (
     | End
     | Warn
     | Attach
+    | Refuse
+    | Commanded
     | Exit
     | Free
     | Capacity
@@ -296,9 +320,7 @@ def decode_manifest(raw: bytes | None) -> SnapshotManifest:
     return _decode(raw, SnapshotManifest)
 
 
-@functools.cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+_adapter: Callable[[Any], TypeAdapter[Any]] = functools.cache(TypeAdapter)
 
 
 def _decode(raw: bytes | None, kind: type[T]) -> T:

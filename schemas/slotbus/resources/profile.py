@@ -239,4 +239,6 @@ def _constant(name: str, profile: ResourceProfile) -> ResourceProfile:
 
 ResourceProfile.ZERO = ResourceProfile()
 ResourceProfile.UNKNOWN = _constant("UNKNOWN", ResourceProfile())
-ResourceProfile.ANY = _constant("ANY", ResourceProfile(sys.float_info.max, *[MAX_BYTES] * 4))
+ResourceProfile.ANY = _constant(
+    "ANY", ResourceProfile(sys.float_info.max, MAX_BYTES, MAX_BYTES, MAX_BYTES, MAX_BYTES)
+)

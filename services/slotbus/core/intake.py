@@ -1,0 +1,131 @@
+"""Handling what clients send: request, renew and release."""
+
+import hmac
+
+from slotbus.core import replies
+from slotbus.core.journal import Journal
+from slotbus.core.leases import Closed, Lease, Waiting
+from slotbus.core.queueing.scheduler import Scheduler
+from slotbus.core.terms import terms_of
+from slotbus.messages import ClientMessage, Explanation, Outgoing, Release, Renew, Request
+from slotbus.messages.credentials import hash_secret, hash_tenant_key
+
+
+class Intake:
+    def __init__(self, journal: Journal, scheduler: Scheduler) -> None:
+        self._journal, self._scheduler, self._state = journal, scheduler, journal.state
+
+    def handle(self, message: ClientMessage, *, decided: bool = False) -> None:
+        """`decided` means that an earlier leader acted on it, and only its answer may be owed."""
+        answers = self._journal.answers
+        told = len(answers)
+        answer = self._answer(message, decided)
+        # A decision has told the request's own partition already.
+        is_told = len(answers) > told and answers[-1][1] is answer
+        if not is_told or answers[-1][0] != message.reply_partition:
+            answer = self._journal.tell(message.reply_partition, answer.copy())
+        if message.nonce is not None:
+            answer["nonce"] = message.nonce
+
+    def _answer(self, message: ClientMessage, decided: bool) -> Outgoing:
+        request_id = message.request_id
+        if isinstance(message, Request) and message.dry_run:
+            return self._denial(message) or self._dry_run(message)
+        found = self._state.find(request_id)
+        if found is None:
+            if not isinstance(message, Request):
+                return _unknown(request_id)
+            return self._denial(message) or (
+                _unknown(request_id) if decided else self._new(message)
+            )
+        if found.secret is not None and not hmac.compare_digest(
+            found.secret, hash_secret(request_id, message.secret or "")
+        ):
+            detail = "the request has a secret, and this message does not carry it"
+            return replies.error(request_id, "wrong_secret", detail)
+        if isinstance(message, Request):
+            return self._repeated(message, found)
+        if refusal := _token_refusal(message, found):
+            return refusal
+        if isinstance(found, Closed):
+            return replies.closed(request_id, found)
+        if isinstance(message, Renew) and isinstance(found, Lease):
+            self._journal.restart_ttl(found)
+            return replies.renewed(found)
+        if decided:
+            # Had this release been valid, it would have ended the request: it came before it.
+            return _unknown(request_id)
+        if isinstance(found, Lease):
+            return self._journal.end(found, "released")
+        return self._journal.close(found, "ended", "withdrawn", "")
+
+    def _new(self, request: Request) -> Outgoing:
+        request_id, terms, wall = request.request_id, terms_of(request), self._journal.clock.wall
+        secret = None if request.secret is None else hash_secret(request_id, request.secret)
+        asked = Waiting(request_id, terms, secret, request.reply_partition, wall)
+        outcome = self._scheduler.offer(terms, wall)
+        if not isinstance(outcome, Explanation):
+            return self._journal.grant(asked, outcome)
+        if not terms.wait_s:
+            return self._journal.close(asked, "rejected", outcome.reason, outcome.detail)
+        if full := self._why_full(terms.tenant):
+            return self._journal.close(asked, "rejected", "queue_full", full)
+        return self._journal.enqueue(asked, outcome.reason, outcome.detail)
+
+    def _repeated(self, request: Request, found: Lease | Waiting | Closed) -> Outgoing:
+        digest = found.digest if isinstance(found, Closed) else found.terms.digest
+        if terms_of(request).digest != digest:
+            detail = "this request_id was already sent with another body; use a new id"
+            return replies.error(request.request_id, "conflict", detail)
+        return replies.present_state(request.request_id, found)
+
+    def _dry_run(self, request: Request) -> Outgoing:
+        outcome = self._scheduler.explain(terms_of(request), self._journal.clock.wall)
+        return replies.explained(request.request_id, outcome)
+
+    def _why_full(self, tenant: str | None) -> str | None:
+        line, settings = self._state.line, self._state.settings
+        if len(line) >= settings.max_queued:
+            return f"the queue is at its limit of {settings.max_queued:,} requests (max_queued)"
+        if line.count(tenant) >= settings.max_queued_per_tenant:
+            limit = f"{settings.max_queued_per_tenant:,} queued requests (max_queued_per_tenant)"
+            return f"{'tenant ' + tenant if tenant else 'no tenant'}: at its limit of {limit}"
+        return None
+
+    def _denial(self, request: Request) -> Outgoing | None:
+        """Kafka does not say who wrote a record, so a tenant's standing rests on its key."""
+        tenant = request.tenant
+        quota = self._state.tenants.quotas.get(tenant) if tenant else None
+        if quota is None:
+            if not self._state.settings.require_tenant:
+                return None
+            detail = f"there is no tenant {tenant!r}" if tenant else "this pool requires a tenant"
+        elif quota["key_hash"] and not hmac.compare_digest(
+            quota["key_hash"], hash_tenant_key(request.tenant_key or "")
+        ):
+            detail = f"tenant {tenant!r} has a key, and tenant_key is not it"
+        elif quota["max_priority"] is not None and request.priority > quota["max_priority"]:
+            detail = f"the highest priority of tenant {tenant!r} is {quota['max_priority']}"
+        else:
+            return None
+        return replies.error(request.request_id, "denied", detail)
+
+
+def _token_refusal(message: Renew | Release, found: Lease | Waiting | Closed) -> Outgoing | None:
+    request_id = message.request_id
+    if message.token is None:
+        if isinstance(found, Lease):
+            return replies.error(request_id, "token_required", "it is granted: send its token")
+    elif isinstance(found, Waiting):
+        if isinstance(message, Renew):
+            return replies.error(request_id, "not_granted", "it is still queued")
+        return replies.error(request_id, "stale_token", "it is queued: withdraw it with no token")
+    elif found.token not in (None, message.token):
+        detail = f"token {message.token} is not this lease's token"
+        return replies.error(request_id, "stale_token", detail)
+    return None
+
+
+def _unknown(request_id: str) -> Outgoing:
+    detail = "no request has this id, or it ended too long ago to be remembered"
+    return replies.error(request_id, "unknown_request", detail)

@@ -1,0 +1,175 @@
+"""Handling what operators send."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from slotbus.core import replies
+from slotbus.core.journal import Journal
+from slotbus.core.leases import Closed, Lease
+from slotbus.core.node import Node
+from slotbus.core.placement.policies import policy_names
+from slotbus.messages import (
+    Command,
+    Configure,
+    Cordon,
+    Drain,
+    Forget,
+    Outgoing,
+    Revoke,
+    SetQuota,
+    Uncordon,
+)
+from slotbus.messages.ledger import TenantRecord
+from slotbus.resources import GPU
+
+
+class _RefusedError(Exception):
+    """A command's reason and detail; raised before it has changed anything."""
+
+
+class Operations:
+    def __init__(self, journal: Journal) -> None:
+        self._journal, self._state = journal, journal.state
+
+    def handle(self, command: Command) -> None:
+        answer: Outgoing = {"v": 1, "type": "done", "request_id": command.request_id}
+        try:
+            answer |= getattr(self, f"_{command.type}")(command)
+        except _RefusedError as refusal:
+            answer = replies.error(command.request_id, *refusal.args)
+        if command.nonce is not None:
+            answer["nonce"] = command.nonce
+        self._journal.decide(
+            {
+                "op": "command",
+                "seq": self._journal.next_seq,
+                "at": self._journal.clock.wall,
+                "command": command.type,
+                "reply": command.reply_partition,
+                "answer": answer,
+            }
+        )
+        self._journal.tell(command.reply_partition, answer)
+
+    def change_settings(self, wanted: Mapping[str, Any]) -> None:
+        present = self._state.settings.model_dump()
+        if changes := {name: value for name, value in wanted.items() if present[name] != value}:
+            seq = self._journal.next_seq
+            self._journal.decide({"op": "configure", "seq": seq, "settings": changes})
+
+    def _cordon(self, command: Cordon) -> Outgoing:
+        node = self._node(command.node)
+        device = _device_id(node, command.device)
+        self._set_cordon(node, device, command.reason)
+        return {"detail": f"{_named(node, device)} is cordoned"}
+
+    def _uncordon(self, command: Uncordon) -> Outgoing:
+        node = self._node(command.node)
+        device = _device_id(node, command.device)
+        for cordoned in [each for each in node.cordons if device in (None, each)]:
+            self._set_cordon(node, cordoned, None)
+        if None in node.cordons:
+            return {"detail": f"{_named(node, device)} is uncordoned; the node itself is not"}
+        return {"detail": f"{_named(node, device)} is uncordoned"}
+
+    def _drain(self, command: Drain) -> Outgoing:
+        node = self._node(command.node)
+        self._set_cordon(node, None, command.reason or "draining")
+        leases = self._state.leases_on(node)
+        detail = _because(f"{node.name} is being drained", command.reason)
+        for lease in leases:
+            self._journal.evict(lease, "drained", detail, command.grace_s)
+        told = f"{node.name} is cordoned; holders told to leave: {len(leases)}"
+        return {"detail": told, "result": {"leases": len(leases)}}
+
+    def _revoke(self, command: Revoke) -> Outgoing:
+        found = self._state.find(command.target)
+        detail = _because("revoked by an operator", command.reason)
+        if found is None:
+            raise _RefusedError("unknown_request", f"no request has the id {command.target!r}")
+        if isinstance(found, Closed):
+            return {"detail": f"{command.target} had already ended ({found.reason})"}
+        if not isinstance(found, Lease):
+            self._journal.close(found, "rejected", "revoked", detail)
+        elif command.grace_s:
+            self._journal.evict(found, "revoked", detail, command.grace_s)
+            return {"detail": f"{command.target} ends within {command.grace_s:g} s"}
+        else:
+            self._journal.end(found, "revoked", detail)
+        return {"detail": f"{command.target} is revoked"}
+
+    def _forget(self, command: Forget) -> Outgoing:
+        node, journal = self._node(command.node), self._journal
+        if node.sighting.is_heard and not node.has_changed_hands():
+            detail = f"{node.name} still sends heartbeats: drain it and stop its reporter first"
+            raise _RefusedError("node_alive", detail)
+        leases = self._state.leases_on(node)
+        for lease in leases:
+            journal.end(lease, "forgotten", f"an operator gave up on {node.name}")
+        for token, slot in list(node.slots):
+            journal.decide(
+                {
+                    "op": "free",
+                    "seq": journal.next_seq,
+                    "node": node.name,
+                    "token": token,
+                    "slot": slot,
+                    "applied": None,
+                }
+            )
+        journal.decide({"op": "forget", "seq": journal.next_seq, "node": node.name})
+        told = f"{node.name} is forgotten; leases ended: {len(leases)}"
+        return {"detail": told, "result": {"leases": len(leases)}}
+
+    def _quota(self, command: SetQuota) -> Outgoing:
+        present = self._state.tenants.quotas.get(command.tenant)
+        fields = TenantRecord.__annotations__.keys()
+        changed = fields & command.model_fields_set if present else fields
+        values = {**(present or {}), **{name: getattr(command, name) for name in sorted(changed)}}
+        quota = None if command.remove else cast(TenantRecord, values)
+        seq = self._journal.next_seq
+        self._journal.decide({"op": "quota", "seq": seq, "tenant": command.tenant, "quota": quota})
+        if command.remove:
+            return {"detail": f"tenant {command.tenant} is removed"}
+        values = values | {"has_key": values["key_hash"] is not None}
+        del values["key_hash"]
+        return {"detail": f"tenant {command.tenant} is set", "result": values}
+
+    def _configure(self, command: Configure) -> Outgoing:
+        wanted = command.settings.model_dump(exclude_unset=True)
+        if "policy" in wanted and wanted["policy"] not in policy_names():
+            known = ", ".join(policy_names())
+            raise _RefusedError("invalid", f"there is no policy {wanted['policy']!r}; use {known}")
+        self.change_settings(wanted)
+        return {"detail": "the pool's settings", "result": self._state.settings.model_dump()}
+
+    def _node(self, name: str) -> Node:
+        if name not in self._state.fleet.nodes:
+            raise _RefusedError("unknown_node", f"the pool has no node {name!r}")
+        return self._state.fleet.nodes[name]
+
+    def _set_cordon(self, node: Node, device: str | None, reason: str | None) -> None:
+        seq = self._journal.next_seq
+        self._journal.decide(
+            {"op": "cordon", "seq": seq, "node": node.name, "device": device, "reason": reason}
+        )
+
+
+def _device_id(node: Node, given: str | None) -> str | None:
+    """A cordon is kept by id, since a reboot may renumber the cards."""
+    cards = node.machine.all_cards() if node.machine else []
+    if given is None or given in node.cordons or any(card.id == given for card in cards):
+        return given
+    indexed = [card.id for card in cards if card.resource == GPU and str(card.index) == given]
+    if len(indexed) != 1:
+        what = "several devices with that index; give an id" if indexed else "no such device"
+        raise _RefusedError("unknown_device", f"{given!r}: {node.name} has {what}")
+    return indexed[0]
+
+
+def _named(node: Node, device: str | None) -> str:
+    return node.name if device is None else f"{device} on {node.name}"
+
+
+def _because(what: str, reason: str) -> str:
+    return f"{what}: {reason}" if reason else what

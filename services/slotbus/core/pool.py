@@ -1,0 +1,106 @@
+"""The core's face: the events that a leader, or a simulator, feeds in."""
+
+from collections.abc import Iterable
+
+from slotbus.core import replies
+from slotbus.core.intake import Intake
+from slotbus.core.journal import Clock, Journal
+from slotbus.core.operations import Operations
+from slotbus.core.queueing.scheduler import Scheduler, Start
+from slotbus.core.reconcile import Reconciler
+from slotbus.core.state import PoolState
+from slotbus.messages import ClientMessage, Command, Explanation, NodeRow, ledger
+
+
+class Core:
+    """Takes charge of a state, which restarts every TTL. Its output gathers in `journal`.
+
+    Call `settle` until it is done before each new request, so that none passes those that wait.
+    """
+
+    def __init__(self, state: PoolState, clock: Clock) -> None:
+        state.fleet.set_time(clock.wall)
+        self.state = state
+        self.journal = Journal(state, clock)
+        self.scheduler = Scheduler(state)
+        self.operations = Operations(self.journal)
+        self.reconciler = Reconciler(self.journal)
+        self._intake = Intake(self.journal, self.scheduler)
+
+    def on_time(self, clock: Clock) -> None:
+        self.journal.clock = clock
+        self.state.fleet.set_time(clock.wall)
+
+    def on_message(self, message: ClientMessage, *, decided: bool = False) -> None:
+        self._intake.handle(message, decided=decided)
+
+    def on_command(self, command: Command) -> None:
+        self.operations.handle(command)
+
+    def on_row(self, row: NodeRow) -> None:
+        if node := self.state.fleet.observe(row):
+            self.reconciler.reconcile(node)
+
+    def settle(self, most: int = 500) -> bool:
+        """Start, or make room for, what waits. False if it stopped at `most` moves."""
+        journal = self.journal
+        for _ in range(most):
+            move = self.scheduler.next_move(journal.clock.wall)
+            if move is None:
+                return True
+            if isinstance(move, Start):
+                journal.grant(move.waiting, move.slots)
+                continue
+            grace_s = self.state.settings.preemption_grace_s
+            for victim in move.victims:
+                journal.evict(victim, "preempted", move.detail, grace_s, move.waiting.id)
+        return False
+
+    def expire(self, requests_read_until: float, most: int = 500) -> bool:
+        """End what has run out of time. False if it stopped at `most` of them.
+
+        `requests_read_until` is a time before which every request sent has been handled, so a
+        renewal that is still in the topic cannot come too late.
+        """
+        journal, wall = self.journal, self.journal.clock.wall
+        for _ in range(most):
+            if request_id := journal.ttls.pop_due(requests_read_until):
+                lease = self.state.leases[request_id]
+                journal.end(lease, "expired", f"not renewed within {lease.terms.ttl_s:g} s")
+            elif request_id := journal.endings.pop_due(wall):
+                self._end_on_time(request_id)
+            elif request_id := journal.waits.pop_due(wall):
+                self._give_up(request_id)
+            else:
+                return True
+        return False
+
+    def announce_again(self, decisions: Iterable[ledger.Decision]) -> None:
+        """Answer for decisions that an earlier leader stored but may not have sent."""
+        touched: dict[str, None] = {}
+        for decision in decisions:
+            if decision["op"] == "command":
+                self.journal.tell(decision["reply"], decision["answer"])
+            elif decision["op"] in ("queue", "grant", "close", "end", "warn"):
+                touched[decision["id"]] = None
+        for request_id in touched:
+            if (found := self.state.find(request_id)) is not None:
+                self.journal.tell(found.reply, replies.present_state(request_id, found))
+            if (lease := self.state.leases.get(request_id)) is not None:
+                self.journal.remind(lease)
+
+    def _end_on_time(self, request_id: str) -> None:
+        lease = self.state.leases[request_id]
+        if lease.eviction and lease.eviction.end_at == lease.ends_by:
+            self.journal.end(lease, lease.eviction.reason, lease.eviction.detail)
+        else:
+            self.journal.end(lease, "max_runtime", f"ran for {lease.terms.max_runtime_s:g} s")
+
+    def _give_up(self, request_id: str) -> None:
+        waiting = self.state.line.get(request_id)
+        if waiting is None:
+            return
+        outcome = self.scheduler.explain(waiting.terms, self.journal.clock.wall, request_id)
+        why = outcome if isinstance(outcome, Explanation) else waiting
+        detail = f"not granted within {waiting.terms.wait_s:g} s: {why.detail}"
+        self.journal.close(waiting, "rejected", why.reason, detail)

@@ -1,0 +1,1 @@
+"""Who goes next: order, quotas, reservations and preemption."""

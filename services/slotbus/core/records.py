@@ -1,0 +1,112 @@
+"""State as decisions: what the ledger stores of a grant, and a snapshot of everything."""
+
+import itertools
+from collections.abc import Iterator
+
+from slotbus.core.leases import Closed, Lease, Vacating, Waiting
+from slotbus.core.node import Node, SlotKey
+from slotbus.core.slots import amounts_of, slot_record
+from slotbus.core.state import PoolState
+from slotbus.messages import ledger
+
+
+def grant_record(lease: Lease) -> ledger.Grant:
+    return {
+        "op": "grant",
+        "seq": lease.token,
+        "id": lease.id,
+        "secret": lease.secret,
+        "reply": lease.reply,
+        "at": lease.at,
+        "asked_at": lease.asked_at,
+        "terms": lease.terms.record,
+        "slots": [slot_record(slot) for slot in lease.slots],
+    }
+
+
+def queue_record(waiting: Waiting) -> ledger.Queue:
+    return {
+        "op": "queue",
+        "seq": waiting.seq,
+        "id": waiting.id,
+        "secret": waiting.secret,
+        "reply": waiting.reply,
+        "at": waiting.at,
+        "terms": waiting.terms.record,
+        "reason": waiting.reason,
+        "detail": waiting.detail,
+    }
+
+
+def close_record(request_id: str, closed: Closed) -> ledger.Close:
+    return {
+        "op": "close",
+        "seq": closed.seq,
+        "id": request_id,
+        "secret": closed.secret,
+        "reply": closed.reply,
+        "digest": closed.digest,
+        "answer": closed.answer,
+        "reason": closed.reason,
+        "detail": closed.detail,
+        "token": closed.token,
+    }
+
+
+def capture(state: PoolState) -> Iterator[ledger.Decision]:
+    """Decisions that rebuild the state as it is at this call, however late they are read."""
+    settings = state.settings.model_dump(exclude_unset=True)
+    first: list[ledger.Decision] = [{"op": "configure", "seq": state.seq, "settings": settings}]
+    for tenant, quota in state.tenants.quotas.items():
+        first.append({"op": "quota", "seq": state.seq, "tenant": tenant, "quota": quota})
+    last = [record for node in state.fleet.nodes.values() for record in _node_records(node)]
+    return itertools.chain(
+        first,
+        map(close_record, list(state.closed), list(state.closed.values())),
+        map(queue_record, list(state.line)),
+        itertools.chain.from_iterable(map(_lease_records, list(state.leases.values()))),
+        itertools.starmap(_held_record, list(state.vacating.items())),
+        last,
+    )
+
+
+def _lease_records(lease: Lease) -> Iterator[ledger.Decision]:
+    yield grant_record(lease)
+    for slot, reporter, seq, has_exited in lease.processes:
+        yield {"op": "attach", "seq": seq, "id": lease.id, "slot": slot, "reporter": reporter}
+        if has_exited:
+            yield {"op": "exit", "seq": seq, "id": lease.id, "slot": slot}
+    if eviction := lease.eviction:
+        yield {
+            "op": "warn",
+            "seq": eviction.seq,
+            "id": lease.id,
+            "reason": eviction.reason,
+            "detail": eviction.detail,
+            "end_at": eviction.end_at,
+            "for_id": eviction.for_id,
+        }
+
+
+def _held_record(key: SlotKey, held: Vacating) -> ledger.Held:
+    return {
+        "op": "held",
+        "seq": held.seq,
+        "id": held.id,
+        "token": key[0],
+        "slot": key[1],
+        "reporter": held.reporter,
+        "reason": held.reason,
+        "terms": held.terms.record,
+        "held": slot_record(held.slot),
+    }
+
+
+def _node_records(node: Node) -> Iterator[ledger.Decision]:
+    name, seq = node.name, node.version
+    if node.capacity is not None:
+        yield {"op": "capacity", "seq": seq, "node": name, "total": amounts_of(node.capacity)}
+    for device, reason in node.cordons.items():
+        yield {"op": "cordon", "seq": seq, "node": name, "device": device, "reason": reason}
+    if seq != node.forgotten_at or node.attachments_version > seq:
+        yield {"op": "versions", "seq": seq, "node": name, "attachments": node.attachments_version}

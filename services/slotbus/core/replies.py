@@ -1,0 +1,91 @@
+"""Answers as they go on the wire. `slotbus.messages.answers` has their models."""
+
+from collections.abc import Iterable
+
+from slotbus.core.leases import Closed, Lease, Waiting
+from slotbus.core.slots import Slot, slot_record
+from slotbus.messages import Explanation, Outgoing
+from slotbus.messages.environment import docker_gpus, slot_environment
+from slotbus.messages.ledger import SlotRecord
+
+
+def present_state(request_id: str, found: Lease | Waiting | Closed) -> Outgoing:
+    if isinstance(found, Lease):
+        return granted(found, map(slot_record, found.slots))
+    return queued(found) if isinstance(found, Waiting) else closed(request_id, found)
+
+
+def granted(lease: Lease, slots: Iterable[SlotRecord]) -> Outgoing:
+    return {
+        "v": 1,
+        "type": "granted",
+        "request_id": lease.id,
+        "seq": lease.token,
+        "token": lease.token,
+        "slots": [_granted_slot(slot) for slot in slots],
+        "ttl_s": lease.terms.ttl_s,
+    }
+
+
+def queued(waiting: Waiting) -> Outgoing:
+    return _with_reason("queued", waiting.id, waiting.reason, waiting.detail) | {"seq": waiting.seq}
+
+
+def closed(request_id: str, found: Closed) -> Outgoing:
+    answer = _with_reason(found.answer, request_id, found.reason, found.detail)
+    answer["seq"] = found.seq
+    if found.token is not None:
+        answer["token"] = found.token
+    return answer
+
+
+def renewed(lease: Lease) -> Outgoing:
+    return {
+        "v": 1,
+        "type": "renewed",
+        "request_id": lease.id,
+        "seq": lease.token,
+        "token": lease.token,
+        "ttl_s": lease.terms.ttl_s,
+    }
+
+
+def notice(lease: Lease, reason: str, detail: str) -> Outgoing:
+    """It carries the grant's seq, since the grant is still the truth."""
+    fields = {"seq": lease.token, "token": lease.token}
+    return _with_reason("notice", lease.id, reason, detail) | fields
+
+
+def eviction_notice(lease: Lease, wall: float) -> Outgoing | None:
+    if (eviction := lease.eviction) is None:
+        return None
+    answer = notice(lease, NOTICE_OF[eviction.reason], eviction.detail)
+    if eviction.end_at is not None:
+        answer["grace_s"] = round(max(0.0, eviction.end_at - wall), 3)
+    return answer
+
+
+def error(request_id: str, reason: str, detail: str) -> Outgoing:
+    return _with_reason("error", request_id, reason, detail)
+
+
+def explained(request_id: str, outcome: tuple[Slot, ...] | Explanation) -> Outgoing:
+    head = {"v": 1, "type": "explained", "request_id": request_id}
+    if isinstance(outcome, Explanation):
+        return head | {"fits": False} | outcome.model_dump()
+    nodes = ", ".join(dict.fromkeys(slot.node for slot in outcome))
+    slots = [_granted_slot(slot_record(slot)) for slot in outcome]
+    detail = f"would start now on {nodes}"
+    return head | {"fits": True, "reason": "fits", "detail": detail, "slots": slots}
+
+
+NOTICE_OF = {"preempted": "preempting", "drained": "draining", "revoked": "revoking"}
+
+
+def _with_reason(kind: str, request_id: str, reason: str, detail: str) -> Outgoing:
+    return {"v": 1, "type": kind, "request_id": request_id, "reason": reason, "detail": detail}
+
+
+def _granted_slot(slot: SlotRecord) -> Outgoing:
+    env = slot_environment(slot)
+    return {**slot, "env": env, "docker_gpus": docker_gpus(env)}

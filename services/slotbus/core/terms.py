@@ -1,0 +1,119 @@
+"""What a request asks for. Equal terms are one object, so thousands of leases share it."""
+
+import functools
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import msgpack
+
+from slotbus.messages import Request, pack
+from slotbus.messages.constraints import Constraint, parse_constraint
+from slotbus.messages.fields import read_profile
+from slotbus.messages.ledger import TermsRecord
+from slotbus.messages.requests import DEFAULT_TTL_S, DEFAULT_WAIT_S
+from slotbus.resources import ResourceProfile
+
+_CACHED = 16_384
+_DEFAULTS: dict[str, Any] = {
+    name: Request.model_fields[name].default for name in TermsRecord.__annotations__
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """The part of a request that decides where it fits."""
+
+    profile: ResourceProfile
+    count: int = 1
+    gpu_memory: int | None = None
+    node: str | None = None
+    constraints: tuple[Constraint, ...] = ()
+    pack_by: str | None = None
+    spread_by: str | None = None
+    role: str | None = None
+    gpu_resources: bool = False
+    _hash: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # Shapes key every cache on the hot path.
+        where = (self.node, self.constraints, self.pack_by, self.spread_by, self.role)
+        what = (self.profile, self.count, self.gpu_memory, self.gpu_resources)
+        object.__setattr__(self, "_hash", hash((what, where)))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """A request's whole body."""
+
+    digest: bytes
+    shape: Shape = field(compare=False)
+    ttl_s: float = field(compare=False)
+    wait_s: float = field(compare=False)
+    max_runtime_s: float | None = field(compare=False)
+    priority: int = field(compare=False)
+    tenant: str | None = field(compare=False)
+    owner: str | None = field(compare=False)
+    preemptible: bool = field(compare=False)
+    record: TermsRecord = field(compare=False, repr=False)
+
+
+def terms_of(request: Request) -> Terms:
+    values = request.__dict__
+    given = [
+        (name, tuple(value) if type(value := values[name]) is list else value)
+        for name in request.model_fields_set
+        if name in _DEFAULTS
+    ]
+    return _terms_of_fields(frozenset(given))
+
+
+def terms_from_record(record: TermsRecord) -> Terms:
+    return _terms_of_packed(pack(record))
+
+
+@functools.lru_cache(maxsize=_CACHED)
+def _terms_of_fields(given: frozenset[tuple[str, Any]]) -> Terms:
+    """Defaults are left out and the rest is sorted, so that one body has one digest."""
+    record = {name: value for name, value in sorted(given) if value not in (_DEFAULTS[name], ())}
+    profile = record["profile"].to_wire()
+    record["profile"] = profile if isinstance(profile, str) else dict(sorted(profile.items()))
+    if "constraints" in record:
+        record["constraints"] = sorted({str(parse_constraint(c)) for c in record["constraints"]})
+    return _terms_of_packed(pack(record))
+
+
+@functools.lru_cache(maxsize=_CACHED)
+def _terms_of_packed(packed: bytes) -> Terms:
+    record = cast(TermsRecord, msgpack.unpackb(packed))
+    shape = Shape(
+        profile=read_profile(record["profile"]),
+        count=record.get("count", 1),
+        gpu_memory=record.get("gpu_memory"),
+        node=record.get("node"),
+        constraints=tuple(map(parse_constraint, record.get("constraints", ()))),
+        pack_by=record.get("pack_by"),
+        spread_by=record.get("spread_by"),
+        role=record.get("role"),
+        gpu_resources=record.get("gpu_resources", False),
+    )
+    return Terms(
+        digest=hashlib.blake2b(packed, digest_size=12).digest(),
+        shape=_shared(shape),
+        ttl_s=record.get("ttl_s", DEFAULT_TTL_S),
+        wait_s=record.get("wait_s", DEFAULT_WAIT_S),
+        max_runtime_s=record.get("max_runtime_s"),
+        priority=record.get("priority", 0),
+        tenant=record.get("tenant"),
+        owner=record.get("owner"),
+        preemptible=record.get("preemptible", False),
+        record=record,
+    )
+
+
+@functools.lru_cache(maxsize=_CACHED)
+def _shared(shape: Shape) -> Shape:
+    return shape
