@@ -201,7 +201,7 @@ class AsyncClient:
     async def remove_quota(self, tenant: str) -> Done:
         return await self._command(SetQuota, tenant=tenant, remove=True)
 
-    async def configure(self, **changes: object) -> PoolSettings:
+    async def configure(self, /, **changes: object) -> PoolSettings:
         """Change some of the pool's settings, or none, and give them all."""
         done = await self._command(Configure, settings=changes)
         return PoolSettings.model_validate(done.result)

@@ -1,0 +1,150 @@
+"""The slot table, for scripts and for people."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from slotbus.cli.output import print_table, printable
+from slotbus.client.slot_table import Node, totals_of, with_zeros
+from slotbus.messages import Device, DeviceUsage, NodeRow, OutsideProcess
+from slotbus.resources import GPU, SIZE_FIELDS, ResourceProfile, format_size, units_to_wire
+
+_COLUMNS = (GPU, "cpu", "memory")
+_UNKNOWN = "-"
+
+
+def node_json(node: Node) -> dict[str, Any]:
+    row, inventory = node.row, node.row.inventory
+    return {
+        "node": node.node,
+        "state": node.state,
+        "total": with_zeros(node.total),
+        "allocated": with_zeros(node.allocated),
+        "free": with_zeros(node.free),
+        "leases": row.leases,
+        "since_ms": row.since_ms,
+        "devices": [d.model_dump() | {"cordon": _cordon(row, d)} for d in inventory.devices],
+        "conflict": row.conflict,
+        **inventory.model_dump(exclude={"total", "devices"}),
+        **row.model_dump(include={"cordons", "usage", "slots"}),
+    }
+
+
+def print_nodes(nodes: Sequence[Node]) -> None:
+    rows = [
+        [
+            node.node,
+            node.state,
+            *(_free_of_total(node.free, node.total, name) for name in _COLUMNS),
+            node.row.leases,
+            _models(node.row),
+            node.row.inventory.isolation,
+            "; ".join(_notes(node)),
+        ]
+        for node in nodes
+    ]
+    headers = ["NODE", "STATE", "GPU FREE", "CPU FREE", "MEMORY FREE", "LEASES", "DEVICES"]
+    print_table([*headers, "ISOLATION", "NOTES"], rows)
+    pool = totals_of(nodes)
+    amounts = (
+        f"{name} {_free_of_total(pool.free, pool.total, name)}" for name in _names(pool.total)
+    )
+    print(printable(f"Pool: {pool.nodes} of {len(nodes)} nodes live; free: {', '.join(amounts)}"))
+
+
+def print_node(node: Node) -> None:
+    row, inventory = node.row, node.row.inventory
+    facts = [
+        ("state", node.state),
+        ("isolation", inventory.isolation),
+        ("leases", row.leases),
+        *(
+            (f"{name} free", _free_of_total(row.free, row.total, name))
+            for name in _names(row.total)
+        ),
+        *((f"reserved for {role}", kept) for role, kept in inventory.reserved.items()),
+        *((f"attribute {name}", value) for name, value in sorted(inventory.attributes.items())),
+        *(("note", note) for note in _notes(node)),
+    ]
+    print_table(["NODE", printable(node.node)], facts)
+    if inventory.devices:
+        print()
+        headers = ["INDEX", "ID", "MODEL", "MEMORY", "STATE", "BUSY", "IDLE", "OUTSIDERS", "NOTES"]
+        print_table(headers, (_device_row(row, device) for device in inventory.devices))
+
+
+def _names(profile: ResourceProfile) -> list[str]:
+    return list(dict.fromkeys((*_COLUMNS, *profile.units)))
+
+
+def _free_of_total(free: ResourceProfile, total: ResourceProfile, name: str) -> str:
+    show = format_size if name in SIZE_FIELDS else units_to_wire
+    return f"{show(free.units.get(name, 0))}/{show(total.units.get(name, 0))}"
+
+
+def _model(device: Device) -> str:
+    name = device.model or device.resource
+    return name if device.kind == "physical" else f"{name} ({device.kind})"
+
+
+def _models(row: NodeRow) -> str:
+    models = [_model(device) for device in row.inventory.devices if device.state != "unavailable"]
+    return ", ".join(f"{models.count(name)} x {name}" for name in dict.fromkeys(models)) or _UNKNOWN
+
+
+def _cordon(row: NodeRow, device: Device) -> str | None:
+    names = (device.id, str(device.index))
+    return next((cordon.reason for cordon in row.cordons if cordon.device in names), None)
+
+
+def _because(what: str, reason: str) -> str:
+    return f"{what}: {reason}" if reason else what
+
+
+def _notes(node: Node) -> Iterator[str]:
+    row = node.row
+    if node.state == "stale":
+        yield "not current: is `slotbus table` running?"
+    if row.conflict:
+        yield _because("conflict", row.conflict)
+    for cordon in row.cordons:
+        yield _because(f"{cordon.device or 'node'} cordoned", cordon.reason)
+    for device in row.inventory.devices:
+        if device.state not in ("ok", "unavailable"):
+            yield f"{device.id} {device.state}"
+    yield from row.inventory.problems
+
+
+def _device_row(row: NodeRow, device: Device) -> list[object]:
+    usage, cordon = row.usage.get(device.id) or DeviceUsage(), _cordon(row, device)
+    notes = [device.reason, "" if cordon is None else _because("cordoned", cordon), *usage.events]
+    return [
+        _UNKNOWN if device.index is None else device.index,
+        device.id,
+        _model(device),
+        _UNKNOWN if device.memory is None else format_size(device.memory),
+        device.state,
+        _UNKNOWN if usage.utilization is None else f"{usage.utilization}%",
+        _UNKNOWN if usage.idle_s is None else _duration(usage.idle_s),
+        _outsiders(device, usage),
+        "; ".join(filter(None, notes)),
+    ]
+
+
+def _outsiders(device: Device, usage: DeviceUsage) -> str:
+    if usage.outsiders:
+        return ", ".join(map(_process, usage.outsiders))
+    if device.outside_unmeasured:
+        return "an unknown amount"
+    return format_size(device.outside_memory) if device.outside_memory else _UNKNOWN
+
+
+def _process(process: OutsideProcess) -> str:
+    memory = "" if process.memory is None else format_size(process.memory)
+    return " ".join(filter(None, (process.user, process.name, f"pid {process.pid}", memory)))
+
+
+def _duration(seconds: int) -> str:
+    for unit, length in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length}{unit}"
+    return f"{seconds}s"
