@@ -101,9 +101,9 @@ class Reader:
         try:
             async with kafka_call(self._settings, self._doing()):
                 consumer.assign(list(self._names))
+                await consumer.start()
                 for partition, name in self._names.items():
                     consumer.seek(partition, self.positions[name])
-                await consumer.start()
         except BaseException:
             await stop_consumer(consumer)
             raise
