@@ -122,6 +122,8 @@ class NodeRow(Message):
     conflict: Text | None = Field(None, description="Set while a second reporter uses the name")
     reporter: Name
     incarnation: Name
+    seq: Counter = Field(0, description="Of the heartbeat that is shown, not of the latest")
+    reported_ms: Counter = Field(0, description="When the broker appended that heartbeat")
     applied: Counter = 0
     inventory: Inventory
     slots: list[SlotReport] = []

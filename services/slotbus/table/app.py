@@ -1,0 +1,102 @@
+"""The Faust app: one agent over heartbeats and assignments, and one changelog-backed table."""
+
+import asyncio
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import faust
+from faust.tables.manager import TableManager
+from faust.types import StreamT
+from faust.types.auth import CredentialsT
+from mode.utils.times import Seconds
+
+from slotbus.bus import BusSettings
+from slotbus.messages import topics
+from slotbus.messages.limits import MAX_RECORD_BYTES
+from slotbus.table.settings import TableSettings
+from slotbus.table.worker import Worker
+
+
+class _Record(NamedTuple):
+    partition: int
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+
+
+class _PromptTableManager(TableManager):
+    async def sleep(self, n: Seconds) -> None:
+        """Faust waits a second at start for tables to be declared. Ours already is."""
+
+
+def build_app(bus: BusSettings, settings: TableSettings, worker: Worker, folder: Path) -> faust.App:
+    app = faust.App(bus.topic("table"), **_app_options(bus, settings), datadir=folder)
+    raw: dict[str, Any] = {"key_type": bytes, "value_type": bytes}
+    inputs = {bus.topic(name): name for name in (topics.HEARTBEATS, topics.ASSIGNMENTS)}
+    changelog = app.topic(bus.topic(topics.TABLE_CHANGELOG), acks=False, allow_empty=True, **raw)
+    nodes = app.Table("nodes", changelog_topic=changelog, **raw)
+
+    @app.agent(app.topic(*inputs, allow_empty=True, **raw))
+    async def join(stream: StreamT[bytes]) -> None:
+        async for event in stream.events():
+            message = event.message
+            if not worker.owns(message.partition):
+                await worker.loaded()
+                if not worker.owns(message.partition):
+                    continue
+            time_ms = round(message.timestamp * 1000)
+            record = _Record(message.partition, message.offset, time_ms, message.key, message.value)
+            for key, value in worker.process(inputs[message.topic], record):
+                if value is not None:
+                    nodes[key] = value
+                elif key in nodes:
+                    del nodes[key]
+
+    @nodes.on_recover
+    async def take_partitions() -> None:
+        heartbeats = bus.topic(topics.HEARTBEATS)
+        actives = app.assignor.assigned_actives()
+        worker.take(sorted(tp.partition for tp in actives if tp.topic == heartbeats), nodes)
+
+    @app.on_partitions_revoked.connect
+    async def release_partitions(*_: object, **__: object) -> None:
+        worker.release()
+
+    return app
+
+
+def _app_options(bus: BusSettings, settings: TableSettings) -> dict[str, Any]:
+    return {
+        "loop": asyncio.get_running_loop(),
+        "broker": [f"kafka://{address}" for address in bus.kafka.split(",")],
+        "broker_client_id": "slotbus",
+        "broker_credentials": _credentials(bus),
+        "broker_session_timeout": settings.session_timeout_s,
+        "broker_heartbeat_interval": min(0.5, settings.session_timeout_s / 4),
+        "broker_request_timeout": max(30, settings.session_timeout_s),
+        "broker_rebalance_timeout": 20,
+        "broker_commit_interval": 1,
+        "producer_max_request_size": MAX_RECORD_BYTES,
+        "producer_max_batch_size": 512 * 1024,
+        "key_serializer": "raw",
+        "value_serializer": "raw",
+        "store": "memory://",
+        "table_standby_replicas": 0,
+        "topic_allow_declare": False,
+        "topic_disable_leader": True,
+        "web_enabled": False,
+        "TableManager": _PromptTableManager,
+    }
+
+
+def _credentials(bus: BusSettings) -> CredentialsT | None:
+    context = bus.ssl_context()
+    if bus.sasl_password is None:
+        return faust.SSLCredentials(context) if context else None
+    return faust.SASLCredentials(
+        username=bus.sasl_username,
+        password=bus.sasl_password.get_secret_value(),
+        mechanism=bus.sasl_mechanism,
+        ssl_context=context,
+    )

@@ -1,0 +1,123 @@
+"""Heartbeats and assignments, checked and cut down to what a row needs."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from slotbus.messages import Assignment, Heartbeat, MessageError, NodeRow, limits, pack, unpack
+from slotbus.messages.table import SavedNode
+from slotbus.resources import GPU, SIZE_FIELDS, UNIT, ResourceError, ResourceProfile
+
+# Together these leave a row, and the changelog record around it, room in one Kafka record.
+MAX_HEARTBEAT_BYTES = limits.MAX_RECORD_BYTES // 2
+MAX_CORDONS_BYTES = limits.MAX_RECORD_BYTES // 5
+MAX_NODE_BYTES = 2**50
+
+_MOST = {"cpu": limits.MAX_CPU, GPU: limits.MAX_DEVICES_PER_NODE}
+_SHOWN = {"reporter", "incarnation", "applied", "inventory", "slots", "usage"}
+
+
+class Beat(NamedTuple):
+    """A heartbeat that is unpacked but not yet validated, which most never need to be."""
+
+    body: dict[str, Any]
+    seq: int
+    content: bytes
+    """All but `seq` and `usage`. Equal to a valid heartbeat's, it is valid."""
+    usage: bytes
+
+    @classmethod
+    def read(cls, raw: bytes | None) -> Self:
+        body = unpack(raw, MAX_HEARTBEAT_BYTES)
+        rest = body.copy()
+        seq, usage = rest.pop("seq", None), rest.pop("usage", None)
+        if type(seq) is not int or not 0 <= seq < 2**63 or body.get("type") != "heartbeat":
+            seq = Heartbeat.decode(raw).seq  # raises, and names the cause
+        return cls(body, seq, pack(rest), pack(usage))
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """The part of a row that comes from one heartbeat."""
+
+    reporter: str
+    incarnation: str
+    seq: int
+    time_ms: int
+    total: ResourceProfile
+    packed: bytes
+    """Its fields of the row as a msgpack map, so that an assignment need not encode them again."""
+
+    @classmethod
+    def of(cls, source: Heartbeat | NodeRow, time_ms: int) -> Self:
+        total = source.inventory.total
+        _check_plausible("inventory.total", total)
+        packed = pack(source.model_dump(include=_SHOWN, exclude_defaults=True))
+        if len(packed) > MAX_HEARTBEAT_BYTES:
+            raise MessageError(f"its row would be over {MAX_HEARTBEAT_BYTES:,} bytes")
+        return cls(source.reporter, source.incarnation, source.seq, time_ms, total, packed)
+
+    def is_newer_than(self, other: "Report") -> bool:
+        if self.incarnation == other.incarnation:
+            return self.seq > other.seq
+        return self.time_ms > other.time_ms
+
+
+class Booking(NamedTuple):
+    """The part of a row that comes from an assignment."""
+
+    version: int = 0
+    allocated: ResourceProfile = ResourceProfile.ZERO
+    leases: int = 0
+    cordons: tuple[dict[str, Any], ...] = ()
+
+    @classmethod
+    def of(cls, assignment: Assignment) -> Self:
+        allocated = ResourceProfile.ZERO
+        try:
+            for slot in assignment.slots:
+                allocated = allocated.merge(slot.profile)
+        except ResourceError as error:
+            raise MessageError(f"slots: {error}") from None
+        leases = len({slot.request_id for slot in assignment.slots})
+        return cls._checked(assignment.version, allocated, leases, assignment)
+
+    @classmethod
+    def recalled(cls, source: NodeRow | SavedNode) -> Self:
+        return cls._checked(source.assigned, source.allocated, source.leases, source)
+
+    @classmethod
+    def _checked(
+        cls,
+        version: int,
+        allocated: ResourceProfile,
+        leases: int,
+        source: Assignment | NodeRow | SavedNode,
+    ) -> Self:
+        _check_plausible("slots", allocated)
+        cordons = tuple(note.model_dump(exclude_defaults=True) for note in source.cordons)
+        if cordons and len(pack(cordons)) > MAX_CORDONS_BYTES:
+            raise MessageError(f"cordons: the limit is {MAX_CORDONS_BYTES:,} bytes")
+        return cls(version, allocated, leases, cordons)
+
+    @property
+    def cordons_node(self) -> bool:
+        return any("device" not in note for note in self.cordons)
+
+    def to_wire(self) -> dict[str, Any]:
+        return {
+            "assigned": self.version,
+            "allocated": self.allocated.to_wire(),
+            "leases": self.leases,
+            "cordons": self.cordons,
+        }
+
+
+def _check_plausible(field: str, profile: ResourceProfile) -> None:
+    units = profile.units
+    if len(units) > limits.MAX_PROFILE_FIELDS:
+        raise MessageError(f"{field}: more than {limits.MAX_PROFILE_FIELDS} resources")
+    for name, count in units.items():
+        is_size = name in SIZE_FIELDS
+        most = MAX_NODE_BYTES if is_size else _MOST.get(name, limits.MAX_AMOUNT)
+        if count > (most if is_size else most * UNIT):
+            raise MessageError(f"{field}: {name}: the limit for one node is {most:,}")

@@ -1,0 +1,128 @@
+"""All that the table knows of one node, and how that reads as a row."""
+
+from dataclasses import dataclass, field
+from typing import Literal, Self
+
+from slotbus.messages import NodeRow, pack
+from slotbus.messages.table import SavedNode
+from slotbus.table.inputs import Booking, Report
+from slotbus.table.totals import Amounts
+
+Liveness = Literal["alive", "silent", "stopped"]
+
+_SUPERSEDED_KEPT = 8
+_MAP16 = b"\xde"
+
+
+@dataclass(slots=True)
+class Node:
+    name: str
+    report: Report | None = None
+    """None, and so no row, before its first heartbeat and once it is forgotten."""
+    booking: Booking = field(default_factory=Booking)
+    liveness: Liveness = "silent"
+    conflict: str | None = None
+    forgotten_ms: int | None = None
+    superseded: dict[str, int] = field(default_factory=dict)
+
+    # The last heartbeat that counted, and the last that was validated.
+    heard_ms: int = 0
+    seq: int = 0
+    content: bytes = b""
+    usage: bytes = b""
+
+    # The last row.
+    version: int = 0
+    state: str = ""
+    since_ms: int = 0
+    row: bytes | None = None
+
+    @classmethod
+    def restored(cls, saved: SavedNode) -> Self:
+        node = cls(
+            saved.node,
+            booking=Booking.recalled(saved),
+            forgotten_ms=saved.forgotten_ms,
+            superseded=dict(saved.superseded),
+            version=saved.version,
+        )
+        if saved.row is not None:
+            node.learn(NodeRow.decode(saved.row))
+            node.row = saved.row
+        return node
+
+    def saved(self) -> bytes:
+        return pack(
+            {
+                "v": 1,
+                "type": "saved_node",
+                "node": self.name,
+                "version": self.version,
+                "row": self.row,
+                "forgotten_ms": self.forgotten_ms,
+                "superseded": self.superseded,
+            }
+            | self.booking.to_wire()
+        )
+
+    @property
+    def is_alive(self) -> bool:
+        return self.liveness == "alive"
+
+    def show(self, report: Report) -> None:
+        if self.report and self.report.incarnation != report.incarnation:
+            self.superseded[self.report.incarnation] = self.seq
+            if len(self.superseded) > _SUPERSEDED_KEPT:
+                del self.superseded[next(iter(self.superseded))]
+        self.superseded.pop(report.incarnation, None)
+        self.report, self.seq, self.heard_ms = report, report.seq, report.time_ms
+
+    def learn(self, row: NodeRow) -> bool:
+        """Take what is newer in a row of another owner's. True if its heartbeat was."""
+        report, booking = Report.of(row, row.reported_ms), Booking.recalled(row)
+        if booking.version > self.booking.version:
+            self.booking = booking
+        if self.report is None:
+            is_newer = self.forgotten_ms is None or report.time_ms > self.forgotten_ms
+            is_newer = is_newer or row.assigned >= self.booking.version
+        else:
+            is_newer = report.is_newer_than(self.report)
+        if is_newer:
+            self.show(report)
+            self.content = self.usage = b""
+            self.liveness = "alive" if row.state in ("alive", "cordoned") else row.state
+            self.state, self.since_ms, self.conflict = row.state, row.since_ms, row.conflict
+        return is_newer
+
+    def amounts(self) -> Amounts | None:
+        return self.report and Amounts.of(self.report.total, self.booking.allocated)
+
+    def encode_row(self, partition: int, amounts: Amounts | None, now_ms: int) -> bytes | None:
+        """A NodeRow, made without pydantic. Notes `now_ms` if the state has changed."""
+        if self.report is None or amounts is None:
+            self.state = ""
+            return None
+        state = "cordoned" if self.is_alive and self.booking.cordons_node else self.liveness
+        if state != self.state:
+            self.state, self.since_ms = state, now_ms
+        fields = {
+            "v": 1,
+            "type": "node",
+            "node": self.name,
+            "version": self.version,
+            "partition": partition,
+            "state": state,
+            "since_ms": self.since_ms,
+            "conflict": self.conflict,
+            "total": amounts.total.to_wire(),
+            "free": amounts.free.to_wire(),
+            "seq": self.report.seq,
+            "reported_ms": self.report.time_ms,
+        }
+        return _joined(pack(fields), pack(self.booking.to_wire()), self.report.packed)
+
+
+def _joined(*maps: bytes) -> bytes:
+    """Several msgpack maps as one. Each has under 16 entries, so its first byte holds the count."""
+    entries = sum(packed[0] & 0x0F for packed in maps)
+    return b"".join([_MAP16, entries.to_bytes(2), *(packed[1:] for packed in maps)])

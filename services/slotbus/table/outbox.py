@@ -1,0 +1,43 @@
+"""Records on their way to Kafka, so that the agent never waits for a write."""
+
+import asyncio
+import functools
+
+from slotbus.bus import Envelope, Writer, persistently
+
+_BATCH_RECORDS = 2000
+
+
+class Outbox:
+    """Holds one record for each identity: the newest, in the place of the oldest."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._waiting: dict[object, Envelope] = {}
+        self._has_work, self._is_empty = asyncio.Event(), asyncio.Event()
+        self._is_empty.set()
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def put(self, identity: object, envelope: Envelope, *, last: bool = False) -> None:
+        """With `last`, it follows all that was put before it."""
+        if last:
+            self._waiting.pop(identity, None)
+        self._waiting[identity] = envelope
+        self._has_work.set()
+        self._is_empty.clear()
+
+    async def emptied(self) -> None:
+        await self._is_empty.wait()
+
+    async def run(self) -> None:
+        while True:
+            await self._has_work.wait()
+            self._has_work.clear()
+            envelopes, self._waiting = list(self._waiting.values()), {}
+            for start in range(0, len(envelopes), _BATCH_RECORDS):
+                batch = envelopes[start : start + _BATCH_RECORDS]
+                await persistently(functools.partial(self._writer.send_many, batch))
+            if not self._waiting:
+                self._is_empty.set()

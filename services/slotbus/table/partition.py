@@ -1,0 +1,360 @@
+"""One partition of the slot table as a state machine: records and append times in, rows out.
+
+Nothing is published until the owner reads back a recent tick of its own, which proves that no
+backlog of heartbeats lies before it. Rows read back from `slot-table` make up for a lost changelog
+write, and show when a former owner has written over a row.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from slotbus.bus import partition_for
+from slotbus.messages import Assignment, Heartbeat, MessageError, NodeRow
+from slotbus.messages.nodes import progress_key
+from slotbus.messages.table import TICK_KEY, SavedNode, Tick
+from slotbus.table.inputs import Beat, Booking, Report
+from slotbus.table.liveness import Watch
+from slotbus.table.node import Liveness, Node
+from slotbus.table.totals import Totals
+
+TICK_INTERVAL_S = 0.5
+USAGE_INTERVAL_MS = 10_000
+FORGOTTEN_KEPT_MS = 24 * 3_600_000
+# With more ticks than this on their way, the table is reading a backlog.
+MAX_TICKS_BEHIND = 10
+# Under a second, so that every second tick qualifies.
+_PROGRESS_INTERVAL_MS = 800
+_MAX_VERSION = 2**62
+
+KeyValue = tuple[bytes, bytes | None]
+
+
+class Note(NamedTuple):
+    """Something for the log."""
+
+    event: str
+    node: str
+    detail: str | None = None
+
+
+@dataclass(slots=True)
+class Output:
+    published: list[KeyValue] = field(default_factory=list)
+    """For the same partition of `slot-table`, in this order. None removes a row."""
+    saved: list[KeyValue] = field(default_factory=list)
+    """For the Faust table. None removes an entry."""
+    notes: list[Note] = field(default_factory=list)
+    repaired: int = 0
+
+
+class PartitionTable:
+    """Each `on_` method raises MessageError for a record that belongs in dead-letters."""
+
+    def __init__(self, partition: int, partitions: int, owner: str, timeout_ms: int) -> None:
+        """`owner` must differ from that of every earlier table of this partition."""
+        self.partition, self._partitions, self._owner = partition, partitions, owner
+        self.nodes: dict[bytes, Node] = {}
+        self.totals = Totals()
+        self.watch = Watch(timeout_ms)
+        self.is_current = False
+        self.progress_ms: int | None = None
+        self._rivals = Watch(timeout_ms)
+        self._is_replaying = True
+        self._ticks_made = self._tick_read = self._tick_needed = 0
+        # Dicts serve as sets where order reaches the output, so that a run can be repeated.
+        self._unpublished: dict[bytes, None] = {}
+        self._unsaved: dict[bytes, None] = {}
+        self._forgotten: dict[bytes, None] = {}
+        self._unechoed: dict[bytes, list[int]] = {}
+        self._overwritten: dict[bytes, int] = {}
+        self._output = Output()
+
+    def restore(self, saved: Iterable[KeyValue], published: Mapping[bytes, bytes | None]) -> None:
+        """Begin from the Faust table's entries and the last record of each key in `slot-table`."""
+        for key, value in saved:
+            try:
+                self._restore_node(key, value)
+            except MessageError as error:
+                self._note("skipped a changelog record", key.decode(errors="replace"), str(error))
+        for key in {**self.nodes, **published}:
+            node, value = self.nodes.get(key), published.get(key)
+            if value != (node.row if node else None):
+                try:
+                    self.on_published(key, value)
+                except MessageError as error:
+                    self._note("skipped a row", key.decode(errors="replace"), str(error))
+        for key, node in self.nodes.items():
+            self._keep_row_if_right(key, node, published.get(key))
+
+    def make_tick(self) -> bytes:
+        """The value to send to this partition of `heartbeats` under TICK_KEY."""
+        self._ticks_made += 1
+        if self._ticks_made - self._tick_read > MAX_TICKS_BEHIND:
+            self.is_current = False
+        return Tick(owner=self._owner, number=self._ticks_made).encode()
+
+    def fall_behind(self) -> None:
+        """The process stood still: publish nothing until a tick made from now on comes back."""
+        self.is_current, self._tick_needed = False, self._ticks_made + 1
+
+    def take_output(self) -> Output:
+        output, self._output = self._output, Output()
+        return output
+
+    def on_heartbeat(self, key: bytes | None, value: bytes | None, time_ms: int) -> None:
+        """Any record of `heartbeats`, ticks included."""
+        self.watch.advance(time_ms)
+        if key == TICK_KEY:
+            self._on_tick(Tick.decode(value))
+            return
+        beat, node = Beat.read(value), self.nodes.get(key or b"")
+        if key and node and self._is_routine(node, beat, time_ms):
+            if beat.seq >= node.seq:
+                node.seq, node.heard_ms = beat.seq, time_ms
+                self._hear(key, node)
+            return
+        heartbeat = Heartbeat.from_wire(beat.body)
+        key, report = self._checked_key(key, heartbeat.node), Report.of(heartbeat, time_ms)
+        node = self._node(key)
+        if self._is_outdated(node, heartbeat, time_ms):
+            return
+        if self._is_rival(node, heartbeat):
+            self._on_rival(key, node, heartbeat)
+        else:
+            self._accept(key, node, beat, report, "stopped" if heartbeat.leaving else "alive")
+
+    def on_assignment(self, key: bytes | None, value: bytes | None, time_ms: int) -> None:
+        if value is None:  # only lets compaction remove the key
+            return
+        assignment = Assignment.decode(value)
+        key, booking = self._checked_key(key, assignment.node), Booking.of(assignment)
+        node = self._node(key)
+        if booking.version < node.booking.version:
+            return
+        if booking == node.booking and not assignment.forgotten:
+            return
+        node.booking = booking
+        node.forgotten_ms = time_ms if assignment.forgotten and node.heard_ms <= time_ms else None
+        self._drop_if_forgotten(key, node)
+        self._changed(key, node)
+        if key in self._unpublished or node.row is None:
+            self._save(key)  # no row holds it yet, and its offset may be committed
+
+    def on_published(self, key: bytes | None, value: bytes | None) -> None:
+        """A record read back from this partition of `slot-table`."""
+        if not key or key == progress_key(self.partition) or self._is_echo(key, value):
+            return
+        if key in self.nodes:
+            self._overwritten.setdefault(key, 0)
+        if value is None:
+            return
+        row = NodeRow.decode(value)
+        self._checked_key(key, row.node)
+        if row.version > _MAX_VERSION:
+            raise MessageError(f"version: the limit is {_MAX_VERSION:,}")
+        node = self._node(key)
+        self._overwritten[key] = max(self._overwritten.get(key, 0), row.version)
+        if node.learn(row):
+            self._resume_watching(key, node)
+
+    def _restore_node(self, key: bytes, value: bytes | None) -> None:
+        node = Node.restored(SavedNode.decode(value))
+        self.nodes[self._checked_key(key, node.name)] = node
+        self._resume_watching(key, node)
+
+    def _resume_watching(self, key: bytes, node: Node) -> None:
+        if node.is_alive:
+            self.watch.doubt(node.name)
+        else:
+            self.watch.drop(node.name)
+        if node.conflict:
+            self._rivals.hear(node.name)
+        self._drop_if_forgotten(key, node)
+
+    def _keep_row_if_right(self, key: bytes, node: Node, published: bytes | None) -> None:
+        node.version = max(node.version, self._overwritten.pop(key, 0))
+        amounts = node.amounts()
+        self.totals.count(node.name, amounts if node.is_alive else None)
+        row = node.encode_row(self.partition, amounts, node.since_ms)
+        if row != published:
+            self._unpublished[key] = None
+        elif row != node.row:
+            self._unsaved[key] = None
+        node.row = published
+
+    def _checked_key(self, key: bytes | None, name: str) -> bytes:
+        expected = name.encode()
+        if key != expected:
+            raise MessageError(f"the record's key must be its node's name, {name!r}")
+        if (home := partition_for(expected, self._partitions)) != self.partition:
+            raise MessageError(f"{name!r} belongs in partition {home}, by murmur2 of the key")
+        return expected
+
+    def _node(self, key: bytes) -> Node:
+        if key not in self.nodes:
+            self.nodes[key] = Node(key.decode())
+        return self.nodes[key]
+
+    def _is_routine(self, node: Node, beat: Beat, time_ms: int) -> bool:
+        """Whether it says no more than that the node is still there."""
+        if not (node.is_alive and node.report and beat.content == node.content):
+            return False
+        return beat.usage == node.usage or 0 <= time_ms - node.report.time_ms < USAGE_INTERVAL_MS
+
+    def _is_outdated(self, node: Node, heartbeat: Heartbeat, time_ms: int) -> bool:
+        if node.report is None:
+            return node.forgotten_ms is not None and time_ms <= node.forgotten_ms
+        # Faust resumes at the committed offset, which is older than what was restored.
+        known_to_ms = node.report.time_ms if node.is_alive else node.since_ms
+        if self._is_replaying and time_ms < known_to_ms:
+            return True
+        if heartbeat.incarnation == node.report.incarnation:
+            is_repeat = heartbeat.seq == node.seq and node.liveness == "stopped"
+            return heartbeat.seq < node.seq or is_repeat
+        return heartbeat.seq <= node.superseded.get(heartbeat.incarnation, -1)
+
+    def _is_rival(self, node: Node, heartbeat: Heartbeat) -> bool:
+        if not (node.report and node.is_alive) or self.watch.is_overdue(node.name):
+            return False
+        is_superseded = heartbeat.incarnation in node.superseded
+        return is_superseded or heartbeat.reporter != node.report.reporter
+
+    def _on_rival(self, key: bytes, node: Node, rival: Heartbeat) -> None:
+        if rival.leaving:
+            return
+        self._rivals.advance(self.watch.now_ms)
+        self._rivals.hear(node.name)
+        if node.conflict is None:
+            node.conflict = (
+                f"reporter {rival.reporter} (incarnation {rival.incarnation}) also uses this name "
+                "and is ignored; stop it, or give it another --node"
+            )
+            self._note("two reporters use one node name", node.name, node.conflict)
+            self._changed(key, node)
+
+    def _accept(
+        self, key: bytes, node: Node, beat: Beat, report: Report, liveness: Liveness
+    ) -> None:
+        shown, was_validated = node.report, beat.content == node.content
+        is_same_state = liveness == node.liveness
+        node.content, node.usage = beat.content, beat.usage
+        if shown and is_same_state and report.packed == shown.packed:
+            node.seq, node.heard_ms = report.seq, report.time_ms
+            self._hear(key, node)
+            return
+        if shown and shown.reporter != report.reporter:
+            node.conflict = None
+        node.show(report)
+        self._hear(key, node)
+        self._set_liveness(node, liveness)
+        # Usage alone is not worth a changelog record.
+        self._changed(key, node, save=not (was_validated and is_same_state))
+
+    def _hear(self, key: bytes, node: Node) -> None:
+        if node.is_alive:
+            self.watch.hear(node.name)
+        if node.forgotten_ms is not None and node.heard_ms > node.forgotten_ms:
+            node.forgotten_ms, self._unsaved[key] = None, None
+
+    def _set_liveness(self, node: Node, liveness: Liveness) -> None:
+        if liveness != node.liveness and node.row is not None and not self._is_replaying:
+            self._note(f"node is {liveness}", node.name)
+        node.liveness = liveness
+        if node.is_alive:
+            self.watch.hear(node.name)
+        else:
+            self.watch.drop(node.name)
+
+    def _drop_if_forgotten(self, key: bytes, node: Node) -> None:
+        if node.forgotten_ms is not None and not node.is_alive:
+            node.report, node.conflict, node.content = None, None, b""
+            self._forgotten[key] = None
+
+    def _on_tick(self, tick: Tick) -> None:
+        now_ms = self.watch.now_ms
+        self._judge()
+        if tick.owner != self._owner:
+            return
+        self._tick_read = tick.number
+        if tick.number < max(self._tick_needed, self._ticks_made - MAX_TICKS_BEHIND):
+            return
+        self.is_current, self._is_replaying = True, False
+        self._repair()
+        for key in list(self._unpublished):
+            self._publish(key, self.nodes[key])
+        for key in list(self._unsaved):
+            self._save(key)
+        self._remove_long_forgotten()
+        is_due = self.progress_ms is None or abs(now_ms - self.progress_ms) >= _PROGRESS_INTERVAL_MS
+        if is_due and not self.watch.in_doubt:
+            self.progress_ms = now_ms
+            progress = self.totals.progress(self.partition, now_ms)
+            self._output.published.append((progress_key(self.partition), progress.encode()))
+
+    def _judge(self) -> None:
+        for name in self.watch.take_overdue():
+            node = self.nodes[key := name.encode()]
+            self._set_liveness(node, "silent")
+            self._drop_if_forgotten(key, node)
+            self._changed(key, node)
+        self._rivals.advance(self.watch.now_ms)
+        for name in self._rivals.take_overdue():
+            node = self.nodes[key := name.encode()]
+            if node.conflict:
+                node.conflict = None
+                self._changed(key, node)
+
+    def _repair(self) -> None:
+        for key, version in self._overwritten.items():
+            node = self.nodes[key]
+            node.version = max(node.version, version)
+            self._unpublished[key] = self._unsaved[key] = None
+            self._output.repaired += 1
+        self._overwritten.clear()
+
+    def _remove_long_forgotten(self) -> None:
+        for key in list(self._forgotten):
+            node = self.nodes[key]
+            if node.forgotten_ms is None or node.report:
+                del self._forgotten[key]
+            elif self.watch.now_ms - node.forgotten_ms > FORGOTTEN_KEPT_MS:
+                del self._forgotten[key], self.nodes[key]
+                self._rivals.drop(node.name)
+                self._output.saved.append((key, None))
+
+    def _changed(self, key: bytes, node: Node, *, save: bool = True) -> None:
+        if save:
+            self._unsaved[key] = None
+        if node.report or node.row:
+            self._unpublished[key] = None
+            if self.is_current:
+                self._publish(key, node)
+
+    def _publish(self, key: bytes, node: Node) -> None:
+        if node.name in self.watch.in_doubt:
+            return
+        del self._unpublished[key]
+        amounts, now_ms = node.amounts(), self.watch.now_ms
+        self.totals.count(node.name, amounts if node.is_alive else None)
+        # By the time read to, not the time now, so that an owner that lags writes lower versions.
+        node.version = max(node.version + 1, now_ms * 1000)
+        node.row = node.encode_row(self.partition, amounts, now_ms)
+        self._unechoed.setdefault(key, []).append(hash(node.row))
+        self._output.published.append((key, node.row))
+
+    def _is_echo(self, key: bytes, value: bytes | None) -> bool:
+        awaited = self._unechoed.get(key)
+        if not awaited or hash(value) not in awaited:
+            return False
+        del awaited[: awaited.index(hash(value)) + 1]  # the writer may have skipped older ones
+        if not awaited:
+            del self._unechoed[key]
+        return True
+
+    def _save(self, key: bytes) -> None:
+        self._unsaved.pop(key, None)
+        self._output.saved.append((key, self.nodes[key].saved()))
+
+    def _note(self, event: str, node: str, detail: str | None = None) -> None:
+        self._output.notes.append(Note(event, node, detail))

@@ -1,0 +1,190 @@
+"""The partitions that this process owns: feeds them records and ticks, and sends what they say."""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import Collection, MutableMapping
+
+from slotbus.bus import Bus, BusError, Record, partition_for, persistently
+from slotbus.messages import MessageError, dead_letter, topics
+from slotbus.messages.nodes import progress_key
+from slotbus.messages.table import TICK_KEY
+from slotbus.runtime.logs import get_logger
+from slotbus.runtime.vitals import Vitals
+from slotbus.table.metrics import Metrics
+from slotbus.table.mirror import Mirror
+from slotbus.table.outbox import Outbox
+from slotbus.table.partition import TICK_INTERVAL_S, KeyValue, PartitionTable
+from slotbus.table.settings import TableSettings
+
+Saved = MutableMapping[bytes, bytes]
+
+_MAX_DEAD_LETTERS_WAITING = 10_000
+_READING = "reading heartbeats"
+
+log = get_logger()
+
+
+class Worker:
+    def __init__(self, bus: Bus, settings: TableSettings, vitals: Vitals) -> None:
+        self._bus, self._settings, self._vitals = bus, settings, vitals
+        self._partitions = bus.partition_counts[topics.HEARTBEATS]
+        self._tables: dict[int, PartitionTable] = {}
+        self.metrics = Metrics(vitals.registry, self._tables)
+        self._counters = {
+            topic: self.metrics.records.labels(topic)
+            for topic in (topics.HEARTBEATS, topics.ASSIGNMENTS)
+        }
+        self._mirror = Mirror(bus, self._on_published, self._start_over)
+        self._rows, self._dead_letters = Outbox(bus.writer()), Outbox(bus.writer())
+        self._tick_writer = bus.writer()
+        self._tick_now = asyncio.Event()
+        self._loading: asyncio.Task[None] | None = None
+        self._owned: tuple[Collection[int], Saved] | None = None
+        self._awake_at = time.monotonic()
+        self.stalled_s = 0.0
+        """For how long Kafka has been answering while Faust delivered nothing."""
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for job in (self._mirror.run, self._rows.run, self._dead_letters.run, self._tick):
+                    tasks.create_task(job())
+        finally:
+            self.release()
+
+    async def flush(self, deadline_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(deadline_s):
+                await self._rows.emptied()
+                await self._dead_letters.emptied()
+
+    def take(self, partitions: Collection[int], saved: Saved) -> None:
+        """Faust has recovered `saved` for these partitions."""
+        self.release()
+        self._owned = (partitions, saved)
+        self._loading = asyncio.create_task(self._load(partitions, saved))
+
+    def release(self) -> None:
+        if self._loading:
+            self._loading.cancel()
+        self._loading = self._owned = None
+        self._tables.clear()
+        self._vitals.ready = False
+
+    async def loaded(self) -> None:
+        while self._loading and not self._loading.done():
+            await asyncio.wait([self._loading])
+
+    def owns(self, partition: int) -> bool:
+        return partition in self._tables
+
+    def process(self, topic: str, record: Record) -> list[KeyValue]:
+        """Apply a heartbeat, tick or assignment, and give the changes to the Faust table."""
+        table = self._tables[record.partition]
+        self._notice_pause()
+        self._counters[topic].inc()
+        handle = table.on_heartbeat if topic == topics.HEARTBEATS else table.on_assignment
+        try:
+            handle(record.key, record.value, record.timestamp)
+        except MessageError as error:
+            self._reject(topic, record, error)
+        self.stalled_s = 0.0
+        saved = self._send_output(table)
+        if record.key == TICK_KEY:
+            self._report_health()
+        return saved
+
+    async def _load(self, partitions: Collection[int], saved: Saved) -> None:
+        await self._mirror.caught_up()
+        entries: dict[int, list[KeyValue]] = {partition: [] for partition in partitions}
+        for key, value in saved.items():
+            # Faust's store may still hold the keys of partitions that were lost.
+            if key and (home := partition_for(key, self._partitions)) in entries:
+                entries[home].append((key, value))
+        timeout_ms = round(self._settings.node_timeout_s * 1000)
+        for partition in partitions:
+            table = PartitionTable(partition, self._partitions, uuid.uuid4().hex, timeout_ms)
+            table.restore(entries[partition], self._mirror.rows[partition])
+            self._tables[partition] = table
+            await asyncio.sleep(0)
+        log.info("took partitions", partitions=",".join(map(str, partitions)) or "none")
+        self._tick_now.set()
+        self._report_health()
+
+    def _start_over(self) -> None:
+        log.warning("slot-table was cut short; checking every row")
+        if self._owned:
+            self.take(*self._owned)
+
+    def _on_published(self, record: Record) -> None:
+        if table := self._tables.get(record.partition):
+            try:
+                table.on_published(record.key, record.value)
+            except MessageError as error:
+                self._reject(topics.SLOT_TABLE, record, error)
+
+    def _send_output(self, table: PartitionTable) -> list[KeyValue]:
+        output, partition = table.take_output(), table.partition
+        for key, value in output.published:
+            envelope = (topics.SLOT_TABLE, partition, key, value)
+            self._rows.put(key, envelope, last=key == progress_key(partition))
+            self.metrics.published.inc()
+        for event, node, detail in output.notes:
+            if detail:
+                log.warning(event, node=node, detail=detail)
+            else:
+                log.info(event, node=node)
+        if output.repaired:
+            log.warning("repaired rows", partition=partition, rows=output.repaired)
+            self.metrics.repairs.inc(output.repaired)
+        return output.saved
+
+    def _reject(self, topic: str, record: Record, error: MessageError) -> None:
+        where = (self._bus.settings.topic(topic), record.partition, record.offset)
+        log.warning("bad record", record="{}/{}@{}".format(*where), cause=str(error))
+        self.metrics.dead_letters.inc()
+        if len(self._dead_letters) < _MAX_DEAD_LETTERS_WAITING:
+            letter = dead_letter(*where, record.value, str(error))
+            self._dead_letters.put(where, (topics.DEAD_LETTERS, 0, None, letter.encode()))
+
+    def _report_health(self) -> None:
+        self._vitals.progress(_READING)
+        if self._vitals.ready or self._owned is None or len(self._tables) < len(self._owned[0]):
+            return
+        if all(table.progress_ms is not None for table in self._tables.values()):
+            self._vitals.ready = True
+            log.info("ready", partitions=len(self._tables))
+
+    def _notice_pause(self) -> None:
+        """After a pause another worker may own the partitions, and Faust does not yet know."""
+        before, self._awake_at = self._awake_at, time.monotonic()
+        if self._awake_at - before > self._settings.session_timeout_s / 2 + TICK_INTERVAL_S:
+            for table in self._tables.values():
+                table.fall_behind()
+
+    async def _tick(self) -> None:
+        await persistently(self._tick_writer.connect)
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(TICK_INTERVAL_S):
+                    await self._tick_now.wait()
+            self._tick_now.clear()
+            await persistently(self._send_ticks)
+
+    async def _send_ticks(self) -> None:
+        self._notice_pause()
+        if not self._tables:
+            if self._owned is not None:  # more workers than partitions, or still loading
+                self._report_health()
+                self.stalled_s = 0.0
+            return
+        ticks = [(topics.HEARTBEATS, p, TICK_KEY, t.make_tick()) for p, t in self._tables.items()]
+        try:
+            acks = await self._tick_writer.send_many(ticks)
+        except BusError:
+            self.stalled_s = 0.0
+            raise
+        self.metrics.broker_time_ms = max(ack.time_ms for ack in acks)
+        self.stalled_s += TICK_INTERVAL_S
