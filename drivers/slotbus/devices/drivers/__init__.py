@@ -1,0 +1,1 @@
+"""The built-in drivers. Each is imported only when it is used."""

@@ -1,0 +1,102 @@
+"""Asks one driver again and again, in a thread that may hang without harm."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from slotbus.devices.readings import Reading
+from slotbus.messages.inventory import DeviceState
+from slotbus.runtime.errors import ConfigError, SlotbusError
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The devices last seen; with a failure, their state is `unknown`."""
+
+    readings: tuple[Reading, ...] = ()
+    failure: str | None = None
+    is_config_error: bool = False
+
+
+class Probe:
+    """There is one thread for good, so a call that never returns is never joined by a second."""
+
+    def __init__(
+        self,
+        look: Callable[[], list[Reading]],
+        *,
+        interval_s: float | None,
+        timeout_s: float,
+        on_outcome: Callable[[], None],
+    ) -> None:
+        self._look = look
+        self._interval_s = interval_s
+        self._timeout_s = timeout_s
+        self._on_outcome = on_outcome
+        self._stopped = threading.Event()
+        self._answered = threading.Event()
+        self._deadline: float | None = None
+        self._outcome = Outcome()
+
+    def start(self) -> None:
+        self._deadline = time.monotonic() + self._timeout_s
+        threading.Thread(target=self._run, name="slotbus-probe", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def wait_for_first(self) -> None:
+        self._answered.wait(self.seconds_until_late())
+
+    def seconds_until_late(self) -> float:
+        deadline = self._deadline
+        return self._timeout_s if deadline is None else deadline - time.monotonic()
+
+    def outcome(self) -> Outcome:
+        if self.seconds_until_late() > 0:
+            return self._outcome
+        return _failed(self._outcome, f"the driver has not answered for {self._timeout_s:g} s")
+
+    def _run(self) -> None:
+        while True:
+            self._deadline = time.monotonic() + self._timeout_s
+            self._outcome = self._next_outcome()
+            self._deadline = None
+            self._answered.set()
+            self._on_outcome()
+            if self._stopped.wait(self._interval_s):
+                return
+
+    def _next_outcome(self) -> Outcome:
+        try:
+            return Outcome(_with_vanished(self._look(), self._outcome.readings))
+        except SlotbusError as error:
+            failed = _failed(self._outcome, str(error))
+            return replace(failed, is_config_error=isinstance(error, ConfigError))
+        except (Exception, SystemExit) as error:  # a third party's driver may raise anything
+            return _failed(self._outcome, f"{type(error).__name__}: {error}")
+
+
+def _failed(before: Outcome, cause: str) -> Outcome:
+    return Outcome(tuple(_unseen(one, "unknown", cause) for one in before.readings), cause)
+
+
+def _unseen(reading: Reading, state: DeviceState, reason: str) -> Reading:
+    blank = replace(reading, utilization=None, memory_used=None, temperature=None, processes=None)
+    if not reading.counts:
+        return blank
+    return replace(blank, state=state, reason=reason)
+
+
+def _with_vanished(now: list[Reading], before: tuple[Reading, ...]) -> tuple[Reading, ...]:
+    """A device that is no longer listed stays as lost, in its place, unless it was replaced."""
+    ids, old_ids = {one.id for one in now}, {one.id for one in before}
+    replaced = {one.index for one in now if one.id not in old_ids and one.index is not None}
+    answering = {one.id for one in now if one.state != "lost"}
+    readings = list(now)
+    for position, old in enumerate(before):
+        if old.id in ids or old.index in replaced or old.parent in answering:
+            continue
+        readings.insert(position, _unseen(old, "lost", "the driver no longer lists it"))
+    return tuple(readings)

@@ -1,0 +1,160 @@
+"""What one look at a device shows, whichever driver looked."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from slotbus.devices.framework import DriverError, ExternalResourceDriver, ExternalResourceInfo
+from slotbus.messages.inventory import Api, DeviceState
+from slotbus.resources import ResourceError, parse_size
+
+OPENCL_UNITS = "gcompute_units"
+OPENCL_MEMORY = "gmemory"
+
+_APIS: dict[str, Api] = {"cuda": "cuda", "rocm": "rocm", "opencl": "opencl"}
+_STATES: dict[str, DeviceState] = {"ok": "ok", "lost": "lost", "unknown": "unknown"}
+_FIELD_KEYS = (
+    *("id", "uuid", "index", "minor", "major", "model", "memory", "numa", "pci", "api"),
+    *("state", "reason", "utilization"),
+)
+
+
+class NoDriverError(DriverError):
+    """The vendor's software is not installed, as opposed to broken."""
+
+
+class DeviceFile(NamedTuple):
+    """A character device."""
+
+    major: int
+    minor: int
+
+
+@dataclass(frozen=True)
+class ProcessReading:
+    pid: int
+    memory: int | None = None
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What is not known is None. Attributes lack the resource's prefix."""
+
+    id: str
+    index: int | None = None
+    minor: int | None = None
+    model: str | None = None
+    memory: int | None = None
+    pci: str | None = None
+    numa: int | None = None
+    kind: Literal["physical", "logical", "mig"] = "physical"
+    parent: str | None = None
+    api: Api | None = None
+    selector: str | None = None
+    state: DeviceState = "ok"
+    reason: str = ""
+    links: Mapping[str, str] = field(default_factory=dict)
+    attributes: Mapping[str, str] = field(default_factory=dict)
+    properties: Mapping[str, str] = field(default_factory=dict)
+    files: tuple[DeviceFile, ...] = ()
+    compute_units: int | None = None
+    is_cpu: bool = False
+    utilization: int | None = None
+    memory_used: int | None = None
+    temperature: int | None = None
+    processes: tuple[ProcessReading, ...] | None = None
+    events: tuple[str, ...] = ()
+
+    @property
+    def counts(self) -> bool:
+        return self.state != "unavailable"
+
+    def info(self) -> ExternalResourceInfo:
+        fields = {key: getattr(self, key) for key in ("id", "index", "minor", "pci", "numa")}
+        fields |= {"model": self.model, "memory": self.memory, "kind": self.kind}
+        fields["uuid"] = self.id if self.id.startswith(("GPU-", "MIG-")) else None
+        return ExternalResourceInfo({**self.attributes, **fields, **self.properties})
+
+
+class SurveyingDriver(ExternalResourceDriver):
+    """A built-in driver. It reports every device in full, and the monitor chooses among them."""
+
+    @abstractmethod
+    def survey(self, resource: str, amount: int | None) -> list[Reading]: ...
+
+    def retrieve_resource_info(self, amount: int | None) -> list[ExternalResourceInfo]:
+        usable = [reading for reading in self.survey("gpu", amount) if reading.state == "ok"]
+        return [reading.info() for reading in usable[:amount]]
+
+
+def survey(driver: ExternalResourceDriver, resource: str, amount: int | None) -> list[Reading]:
+    """One look through any driver."""
+    if isinstance(driver, SurveyingDriver):
+        return driver.survey(resource, amount)
+    infos = driver.retrieve_resource_info(amount)
+    found = [info.properties for info in infos]
+    if isinstance(infos, set | frozenset):  # its order differs from run to run
+        found.sort(key=lambda one: (whole(one.get("index")) or 0, sorted(one.items())))
+    return [from_properties(resource, position, one) for position, one in enumerate(found)]
+
+
+def from_properties(resource: str, position: int, properties: Mapping[str, str]) -> Reading:
+    """Well-known properties become fields, and the others attributes."""
+    get = properties.get
+    major, minor = whole(get("major")), whole(get("minor"))
+    name = get("index") or str(position)
+    return Reading(
+        id=get("id") or get("uuid") or f"{resource}-{name}",
+        index=whole(name),
+        selector=None if name.isdecimal() else name,
+        minor=minor,
+        model=get("model") or None,
+        memory=size(get("memory")),
+        pci=pci_address(get("pci")),
+        numa=whole(get("numa")),
+        api=_APIS.get(get("api", "").lower()),
+        state=_STATES.get(get("state", "ok"), "unhealthy"),
+        reason=get("reason", ""),
+        attributes={key: value for key, value in properties.items() if key not in _FIELD_KEYS},
+        properties=properties,
+        files=() if major is None or minor is None else (DeviceFile(major, minor),),
+        utilization=whole(get("utilization")),
+    )
+
+
+def known(text: object) -> str | None:
+    """None for the many ways in which tools say that they cannot tell."""
+    stripped = " ".join(str(text).split())
+    is_excuse = re.match(
+        r"\[?(n/a|none\]?$|unknown|not (supported|found|available)|insufficient permission"
+        r"|gpu (is lost|requires reset)|requested functionality|err!|error|function not found)",
+        stripped,
+        re.IGNORECASE,
+    )
+    return None if is_excuse or not stripped else stripped
+
+
+def whole(text: object) -> int | None:
+    """The number in `33`, `33.4 %` or `31 C`; None for anything else."""
+    match = re.fullmatch(r"\s*(\d{1,18})(\.\d*)?\s*(%|C)?\s*", str(text), re.ASCII)
+    return int(match[1]) if match else None
+
+
+def size(text: str | None) -> int | None:
+    try:
+        return parse_size(text or "")
+    except ResourceError:
+        return None
+
+
+def pci_address(text: str | None) -> str | None:
+    """As sysfs spells it: `0000:3b:00.0`."""
+    match = re.fullmatch(r"\s*([\da-f]{4,8}):([\da-f]{2}:[\da-f]{2}\.\w)\s*", (text or "").lower())
+    return f"{int(match[1], 16):04x}:{match[2]}" if match else None
+
+
+def present(**values: object) -> dict[str, str]:
+    return {name: str(value) for name, value in values.items() if value is not None}
