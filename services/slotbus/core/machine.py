@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from slotbus.messages import Device, Inventory, ItemPool
+from slotbus.messages.inventory import OUTSIDE_MEMORY_FLOOR
 from slotbus.resources import ResourceProfile
 
 
@@ -29,6 +30,10 @@ class Card(NamedTuple):
     outside_memory: int
     outside_unmeasured: bool
 
+    @property
+    def has_outsiders(self) -> bool:
+        return self.outside_unmeasured or self.outside_memory >= OUTSIDE_MEMORY_FLOOR
+
 
 class Machine(NamedTuple):
     total: ResourceProfile
@@ -37,6 +42,7 @@ class Machine(NamedTuple):
     pools: tuple[ItemPool, ...]
     cards: Mapping[str, tuple[Card, ...]]  # by resource
     attributes: Mapping[str, str]
+    metered: tuple[Card, ...] = ()  # those of the cards that are sold by amounts
 
     def all_cards(self) -> list[Card]:
         return [card for cards in self.cards.values() for card in cards]
@@ -56,6 +62,7 @@ def machine_of(inventory: Inventory) -> Machine:
         tuple(inventory.pools),
         {resource: tuple(found) for resource, found in cards.items()},
         _shared(inventory.attributes),
+        tuple(card for found in cards.values() for card in found if card.capacity is not None),
     )
 
 

@@ -47,6 +47,7 @@ class Node:
         "machine",
         "name",
         "sighting",
+        "slot_count",
         "slots",
         "used",
         "used_by_role",
@@ -63,6 +64,7 @@ class Node:
         # From the ledger:
         self.slots: dict[SlotKey, tuple[str, Slot]] = {}  # with the request's id
         self.attached: dict[SlotKey, str] = {}  # with the reporter that attached it
+        self.slot_count = 0  # unlike len(slots), it follows a trial booking
         self.used: dict[str, int] = {}
         self.used_by_role: dict[str, dict[str, int]] = {}
         self.used_items: dict[str, set[int | str]] = {}
@@ -73,6 +75,7 @@ class Node:
 
     def book(self, slot: Slot, role: str | None, sign: int) -> None:
         """Count a slot in (1) or out (-1). Placement may do so for a trial, and undo it."""
+        self.slot_count += sign
         add_units(self.used, slot.profile, sign)
         if role is not None:
             add_units(self.used_by_role.setdefault(role, {}), slot.profile, sign)

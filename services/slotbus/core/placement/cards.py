@@ -1,0 +1,61 @@
+"""What one card still offers, and what a request would take from it."""
+
+from collections.abc import Mapping
+
+from slotbus.core.machine import Card
+from slotbus.core.node import UNUSED, Node
+from slotbus.core.slots import DeviceShare
+from slotbus.resources import UNIT, ResourceProfile
+
+
+def room_on(node: Node, card: Card) -> tuple[int, int]:
+    """The share, and the bytes, that can still be booked. Unknown memory counts as none."""
+    if card.state != "ok" or card.id in node.cordons:
+        return 0, 0
+    share, memory, _ = node.device_use.get(card.id, UNUSED)
+    if card.has_outsiders:
+        if card.outside_unmeasured or not card.memory:
+            return 0, 0
+        share += max(1, card.outside_memory * UNIT // card.memory)
+        memory += card.outside_memory
+    return max(0, UNIT - share), max(0, (card.memory or 0) - memory)
+
+
+def booking(card_memory: int | None, share: int, memory: int) -> tuple[int, int]:
+    """The share and bytes that asking for `share` and `memory` books on a card of that size."""
+    if not card_memory:
+        return share, memory
+    if memory:
+        share_of_memory = max(1, memory * UNIT // card_memory)
+        return max(share, share_of_memory), max(share * card_memory // UNIT, memory)
+    return share, share * card_memory // UNIT
+
+
+def part_of(card: Card, share: int = UNIT, memory: int = 0) -> DeviceShare:
+    return DeviceShare(card.id, card.index, share, card.resource, memory, card.api, card.selector)
+
+
+def metered_part(node: Node, card: Card, amounts: Mapping[str, int]) -> DeviceShare | None:
+    """`amounts` of a card that is sold by amounts, if it has them all."""
+    if card.capacity is None or card.state != "ok" or card.id in node.cordons:
+        return None
+    capacity, use = card.capacity.units, node.device_use.get(card.id, UNUSED)
+    used = use.amounts.units
+    if use.share >= UNIT or any(
+        used.get(name, 0) + units > capacity.get(name, 0) for name, units in amounts.items()
+    ):
+        return None
+    share = amounts.get(card.resource, 0) * UNIT // capacity.get(card.resource, 1)
+    part = part_of(card, min(max(1, share), UNIT - use.share))
+    return part._replace(amounts=ResourceProfile.from_units(amounts))
+
+
+def drawn_by(card: Card, part: DeviceShare) -> dict[str, int]:
+    """What using `part` of the card takes from the node besides, such as cpu."""
+    if card.draws is None:
+        return {}
+    taken, whole = part.share, UNIT
+    if part.amounts is not None and card.capacity is not None:
+        taken = part.amounts.units.get(card.resource, 0)
+        whole = card.capacity.units.get(card.resource, 1)
+    return {name: units * taken // whole for name, units in card.draws.units.items()}

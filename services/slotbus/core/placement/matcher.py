@@ -1,0 +1,270 @@
+"""The exact matcher: one slot of a shape on one node, or the first thing that stops it."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from slotbus.core.machine import Card, Machine
+from slotbus.core.node import Node
+from slotbus.core.placement.attributes import defines, node_values, satisfying
+from slotbus.core.placement.cards import booking, drawn_by, metered_part, part_of, room_on
+from slotbus.core.placement.links import best_connected
+from slotbus.core.slots import DeviceShare, Slot
+from slotbus.core.terms import Shape
+from slotbus.messages import PoolSettings
+from slotbus.messages.limits import MAX_NAMED_PER_LEASE, MAX_SLOTS_PER_NODE
+from slotbus.resources import GPU, UNIT, ResourceProfile
+
+METERED = ""
+"""Stands for the resource of whichever card is sold by amounts."""
+
+_MOST_COMBINATIONS = 256
+
+Pick = tuple[tuple[Card, DeviceShare], ...]
+
+
+class Obstacle(NamedTuple):
+    kind: Literal["constraint", "filtered", "amount", "cards", "items", "slots", "named"]
+    resource: str  # or the constraint
+    wanted: int = 1
+    found: int = 0
+
+
+def match(
+    node: Node, shape: Shape, settings: PoolSettings, room: int | None = None
+) -> Slot | Obstacle:
+    """A share goes on a card with `room` left if there is one, and else on the fullest."""
+    machine = node.machine
+    if machine is None:
+        return Obstacle("slots", "slots")
+    if shape.node is not None and shape.node != node.name:
+        return Obstacle("constraint", f"node={shape.node}")
+    profile = machine.default_slot if shape.profile is ResourceProfile.UNKNOWN else shape.profile
+    units = profile.units
+    cards = cards_asked(machine, units, shape.gpu_memory)
+    if shape.constraints and (refusal := _narrow(node.name, machine, shape, cards)):
+        return refusal
+    if settings.filter_gpu_resources and _is_filtered(machine, shape, units, cards):
+        return Obstacle("filtered", GPU)
+    if refusal := _shortage(node, machine, units, shape.role):
+        return refusal
+    if node.slot_count >= MAX_SLOTS_PER_NODE:
+        return Obstacle("slots", "slots")
+    choices = []
+    for resource, eligible in cards.items():
+        picks = _picks(node, shape, resource, units, eligible, room)
+        if isinstance(picks, Obstacle):
+            return picks
+        choices.append(picks)
+    # Cards differ in what they take from the node's total, so the first choice may not do.
+    for combination in itertools.islice(itertools.product(*choices), _MOST_COMBINATIONS):
+        outcome = _slot(node, machine, shape, profile, sum(combination, ()))
+        if isinstance(outcome, Slot):
+            break
+    return outcome
+
+
+def available(node: Node, machine: Machine, resource: str, role: str | None) -> int:
+    """What is free, less what other roles have reserved and not used."""
+    free = machine.total.units.get(resource, 0) - node.used.get(resource, 0)
+    for other, kept in machine.reserved.items():
+        if other != role:
+            used = node.used_by_role.get(other, {}).get(resource, 0)
+            free -= max(0, kept.units.get(resource, 0) - used)
+    return free
+
+
+def cards_asked(
+    machine: Machine, units: Mapping[str, int], gpu_memory: int | None
+) -> dict[str, Sequence[Card]]:
+    """For each resource that is granted card by card, the cards to choose from."""
+    asked: dict[str, Sequence[Card]] = {
+        resource: cards
+        for resource, cards in machine.cards.items()
+        if resource in units and cards[0].capacity is None
+    }
+    if gpu_memory:
+        asked[GPU] = machine.cards.get(GPU, ())
+    if machine.metered and _metered_amounts(machine.metered, units):
+        asked[METERED] = machine.metered
+    return asked
+
+
+def _metered_amounts(cards: Sequence[Card], units: Mapping[str, int]) -> dict[str, int]:
+    sold = {name for card in cards if card.capacity for name in card.capacity.units}
+    return {name: count for name, count in units.items() if name in sold}
+
+
+def _narrow(
+    node_name: str, machine: Machine, shape: Shape, cards: dict[str, Sequence[Card]]
+) -> Obstacle | None:
+    """Drop from `cards` those that a constraint rules out."""
+    everything = dict(cards)
+    for constraint in shape.constraints:
+        filtered = [
+            r for r, found in everything.items() if defines(machine, found, constraint.name)
+        ]
+        if not filtered and not constraint.holds(node_values(node_name, machine, constraint.name)):
+            return Obstacle("constraint", str(constraint))
+        for resource in filtered:
+            cards[resource] = satisfying(machine, cards[resource], constraint)
+            if not cards[resource]:
+                return Obstacle("constraint", str(constraint))
+    return None
+
+
+def _is_filtered(
+    machine: Machine, shape: Shape, units: Mapping[str, int], cards: Mapping[str, object]
+) -> bool:
+    takes_gpu = GPU in units or GPU in cards or METERED in cards
+    return not takes_gpu and not shape.gpu_resources and GPU in machine.total.units
+
+
+def _shortage(
+    node: Node, machine: Machine, units: Mapping[str, int], role: str | None
+) -> Obstacle | None:
+    """The resource of which the largest part is missing."""
+    total, used, worst = machine.total.units, node.used, None
+    for name, wanted in units.items():
+        if machine.reserved:
+            free = available(node, machine, name, role)
+        else:
+            free = total.get(name, 0) - used.get(name, 0)
+        if free < wanted and (worst is None or free * worst.wanted < worst.found * wanted):
+            worst = Obstacle("amount", name, wanted, max(0, free))
+    return worst
+
+
+def _picks(
+    node: Node,
+    shape: Shape,
+    resource: str,
+    units: Mapping[str, int],
+    cards: Sequence[Card],
+    room: int | None,
+) -> list[Pick] | Obstacle:
+    """The ways to take one resource from its cards, best first."""
+    if resource == METERED:
+        return _metered_picks(node, units, cards)
+    wanted = units.get(resource, 0)
+    memory = (shape.gpu_memory or 0) if resource == GPU else 0
+    if wanted < UNIT:
+        return _shared_picks(node, resource, cards, wanted, memory, room)
+    count, fraction = divmod(wanted, UNIT)
+    # One process can use only one MIG slice, so slices are no answer to "several GPUs".
+    takes_slices = count == 1 or any(c.name.startswith("gpu.mig") for c in shape.constraints)
+    use, cordons = node.device_use, node.cordons
+    idle = [
+        card
+        for card in cards
+        if card.id not in use
+        and card.state == "ok"
+        and card.id not in cordons
+        and not ((card.outside_memory or card.outside_unmeasured) and card.has_outsiders)
+        and (not memory or (card.memory or 0) >= memory)
+        and (takes_slices or card.kind != "mig")
+    ]
+    if len(idle) < count or fraction:
+        return Obstacle("cards", resource, wanted, min(len(idle), count) * UNIT)
+    if count == 1:
+        idle = [card for card in idle if card.kind != "mig"] or idle
+    return [tuple([(card, part_of(card)) for card in best_connected(idle, count)])]
+
+
+def _shared_picks(
+    node: Node, resource: str, cards: Sequence[Card], share: int, memory: int, room: int | None
+) -> list[Pick] | Obstacle:
+    best: dict[object, tuple[tuple[bool, int], Card, int, int]] = {}
+    most = 0
+    for card in cards:
+        free_share, free_memory = room_on(node, card)
+        most = max(most, free_memory if memory else free_share)
+        taken_share, taken_memory = booking(card.memory, share, memory)
+        if taken_share <= free_share and taken_memory <= free_memory:
+            order, cost = (free_share != room, free_share), (taken_share, card.draws)
+            if cost not in best or order < best[cost][0]:
+                best[cost] = order, card, taken_share, taken_memory
+    if not best:
+        if memory and (most < memory or not share):
+            return Obstacle("cards", "gpu_memory", memory, min(most, memory - 1))
+        most = max((room_on(node, card)[0] for card in cards), default=0)
+        return Obstacle("cards", resource, share, min(most, share - 1))
+    ranked = sorted(best.values(), key=lambda found: found[0])
+    return [((card, part_of(card, *taken)),) for _, card, *taken in ranked]
+
+
+def _metered_picks(
+    node: Node, units: Mapping[str, int], cards: Sequence[Card]
+) -> list[Pick] | Obstacle:
+    amounts = _metered_amounts(node.machine.metered if node.machine else (), units)
+    fullest_first = sorted(cards, key=lambda card: room_on(node, card)[0])
+    picks: list[Pick] = [
+        ((card, part),) for card in fullest_first if (part := metered_part(node, card, amounts))
+    ]
+    if picks:
+        return picks
+    name = max(amounts, key=lambda name: amounts[name] / max(1, _most_left(node, cards, name)))
+    return Obstacle("cards", name, amounts[name], min(_most_left(node, cards, name), amounts[name]))
+
+
+def _most_left(node: Node, cards: Sequence[Card], name: str) -> int:
+    left = [0]
+    for card in cards:
+        if card.capacity and room_on(node, card)[0]:
+            use = node.device_use.get(card.id)
+            used = use.amounts.units.get(name, 0) if use else 0
+            left.append(card.capacity.units.get(name, 0) - used)
+    return max(left)
+
+
+def _slot(
+    node: Node, machine: Machine, shape: Shape, profile: ResourceProfile, pick: Pick
+) -> Slot | Obstacle:
+    if shape.gpu_memory or (pick and any([card.draws for card, _ in pick])):
+        profile = _all_taken(shape, profile, pick)
+        if refusal := _shortage(node, machine, profile.units, shape.role):
+            return refusal
+    devices = tuple([part for _, part in pick])
+    items = []
+    named = len(devices)
+    for resource in dict.fromkeys([pool.resource for pool in machine.pools]):
+        if wanted := profile.units.get(resource, 0):
+            count, fraction = divmod(wanted, UNIT)
+            if (named := named + count) * shape.count > MAX_NAMED_PER_LEASE:
+                break
+            found = tuple(itertools.islice(_free_items(node, machine, resource, shape.role), count))
+            if len(found) < count or fraction:
+                return Obstacle("items", resource, wanted, len(found) * UNIT)
+            items.append((resource, found))
+    if named * shape.count > MAX_NAMED_PER_LEASE:
+        return Obstacle("named", "items", named * shape.count, MAX_NAMED_PER_LEASE)
+    return Slot(node.name, profile, devices, tuple(items))
+
+
+def _all_taken(shape: Shape, profile: ResourceProfile, pick: Pick) -> ResourceProfile:
+    """`profile` with the share that gpu_memory comes to, and what the cards draw."""
+    units = dict(profile.units)
+    if shape.gpu_memory:
+        units[GPU] = sum(part.share for _, part in pick if part.resource == GPU)
+    # A default slot is a part of the whole machine, so it has its cards' draw in it.
+    if shape.profile is not ResourceProfile.UNKNOWN:
+        for card, part in pick:
+            for name, drawn in drawn_by(card, part).items():
+                units[name] = units.get(name, 0) + drawn
+    return profile if units == profile.units else ResourceProfile.from_units(units)
+
+
+def _free_items(
+    node: Node, machine: Machine, resource: str, role: str | None
+) -> Iterator[int | str]:
+    taken = node.used_items.get(resource, ())
+    given: set[int | str] = set()  # pools may overlap
+    for owner in dict.fromkeys((role, None)):
+        for pool in machine.pools:
+            if (pool.resource, pool.role) == (resource, owner):
+                ranges = (range(first, last + 1) for first, last in pool.ranges)
+                items: Iterator[int | str] = itertools.chain(*ranges, pool.items)
+                for item in items:
+                    if item not in taken and item not in given:
+                        given.add(item)
+                        yield item
