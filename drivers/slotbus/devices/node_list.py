@@ -32,9 +32,9 @@ def read_node_list(path: Path) -> dict[str, Inventory]:
 
 
 def _inventory(name: str, row: Row) -> Inventory:
-    cpu = Decimal(_at_most(row, "cpu_milli", limits.MAX_CPU * 1000)) / 1000
-    memory = _at_most(row, "memory_mib", limits.MAX_SIZE_BYTES // _MIB) * _MIB
-    cards = _at_most(row, "gpu", limits.MAX_DEVICES_PER_NODE, default=0)
+    cpu = Decimal(row.integer_at_most("cpu_milli", limits.MAX_CPU * 1000)) / 1000
+    memory = row.integer_at_most("memory_mib", limits.MAX_SIZE_BYTES // _MIB) * _MIB
+    cards = row.integer_at_most("gpu", limits.MAX_DEVICES_PER_NODE, default=0)
     model = _name(row, "model") or None
     stem = name if len(name) <= 100 else hashlib.sha256(name.encode()).hexdigest()[:32]
     return Inventory(
@@ -52,10 +52,3 @@ def _name(row: Row, column: str) -> str:
     if "\n" in row.text(column):
         raise row.error(f"{column} runs over several lines; is a quote left open?")
     return row.text(column)
-
-
-def _at_most(row: Row, column: str, most: int, default: int | None = None) -> int:
-    value = row.integer(column, default)
-    if value > most:
-        raise row.error(f"{column} is {value:,}; the limit is {most:,}")
-    return value

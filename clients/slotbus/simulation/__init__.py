@@ -1,0 +1,1 @@
+"""The real core in virtual time, with no Kafka."""
