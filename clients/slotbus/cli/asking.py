@@ -66,7 +66,7 @@ def describe_answer(answer: "Answer") -> list[str]:
         case Done():
             return [answer.detail]
         case _:
-            return [f"{answer.type} {name} ({answer.reason}): {answer.detail}"]
+            return [f"{answer.type} {name} ({answer.reason}): {answer.detail}".removesuffix(": ")]
 
 
 def _slot(slot: "GrantedSlot") -> str:

@@ -12,7 +12,7 @@ class NotGrantedError(SlotbusError):
         self.answer, self.reason = answer, answer.reason
 
     def __str__(self) -> str:
-        return f"{self.answer.request_id} was not granted ({self.reason}): {self.answer.detail}"
+        return f"{self.answer.request_id} was not granted {_why(self.answer)}"
 
 
 class InvalidError(SlotbusError, ValueError):
@@ -31,8 +31,12 @@ class LeaseLostError(SlotbusError):
         self.answer, self.reason = answer, answer.reason
 
     def __str__(self) -> str:
-        return f"lease {self.answer.request_id} is over ({self.reason}): {self.answer.detail}"
+        return f"lease {self.answer.request_id} is over {_why(self.answer)}"
 
 
 class NoAnswerError(SlotbusError, TimeoutError):
     """No allocator answered in time. The message may still take effect."""
+
+
+def _why(answer: Ended | Rejected | Error) -> str:
+    return f"({answer.reason}): {answer.detail}" if answer.detail else f"({answer.reason})"

@@ -93,9 +93,8 @@ class Keeper:
             self._lose(self._claim.state)
 
     def _note(self, notice: Notice) -> None:
-        last = self.notices[-1] if self.notices else None
-        is_repeat = last and (last.seq, last.reason) == (notice.seq, notice.reason)
-        if not is_repeat and (last is None or notice.seq >= last.seq):
+        notice = notice.model_copy(update={"nonce": None})
+        if self.notices[-1:] != (notice,):  # answers come at least once
             self.notices = (*self.notices[1 - _NOTICES_KEPT :], notice)
             self._tell()
 
