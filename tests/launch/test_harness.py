@@ -24,6 +24,7 @@ def test_a_pool_leaves_no_topic_process_or_file(kafka):
         wait_for(lambda: not again.wire.topics(), "the topics to go")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("marker", "status"), [("", 1), ("@pytest.mark.gpu", 0)])
 def test_in_ci_only_a_gpu_test_may_skip(pool, marker, status):
     root = Path(__file__).parents[2]

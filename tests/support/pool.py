@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import json
-import os
 import shutil
 import tempfile
 import time
@@ -16,7 +15,7 @@ from aiokafka.errors import KafkaError
 from slotbus.bus import BusSettings, admin
 from slotbus.bus.topic_specs import SPECS
 from tests.support import nodes
-from tests.support.processes import SLOTBUS, Process, run_slotbus, with_changes
+from tests.support.processes import SLOTBUS, Process, own_environment, run_slotbus, with_changes
 from tests.support.waiting import wait_for
 from tests.support.wire import Wire, new_id
 
@@ -26,16 +25,6 @@ _STOP_GRACE_S = 12
 def short_temp_dir():
     """A Unix socket's path may have 107 bytes, which pytest's own folders can exceed."""
     return Path(tempfile.mkdtemp(prefix="sb-", dir="/tmp"))
-
-
-def home_in(folder):
-    """The variables that keep Slotbus out of the user's files. The jar cache stays shared."""
-    env = {}
-    for name in ("CONFIG_HOME", "DATA_HOME", "STATE_HOME", "RUNTIME_DIR"):
-        path = folder / f"xdg-{name.partition('_')[0].lower()}"
-        path.mkdir(mode=0o700, exist_ok=True)
-        env[f"XDG_{name}"] = str(path)
-    return env
 
 
 class Pool:
@@ -49,7 +38,7 @@ class Pool:
         settings |= {"kafka": kafka, "prefix": self.prefix}
         self.settings = BusSettings(**settings)
         self.env = with_changes(
-            os.environ | home_in(self.dir) | {"SLOTBUS_STATE_DIR": self.dir / "state"},
+            own_environment(self.dir),
             {f"SLOTBUS_{name.upper()}": value for name, value in settings.items()},
         )
         self.processes, self.nodes = [], {}

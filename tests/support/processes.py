@@ -21,6 +21,21 @@ def with_changes(env, changes):
     return {name: str(value) for name, value in merged.items() if value is not None}
 
 
+def home_in(folder):
+    """The variables that keep Slotbus out of the user's files. The jar cache stays shared."""
+    env = {}
+    for name in ("CONFIG_HOME", "DATA_HOME", "STATE_HOME", "RUNTIME_DIR"):
+        path = folder / f"xdg-{name.partition('_')[0].lower()}"
+        path.mkdir(mode=0o700, exist_ok=True)
+        env[f"XDG_{name}"] = str(path)
+    return env
+
+
+def own_environment(folder, **changes):
+    own = os.environ | home_in(folder) | {"SLOTBUS_STATE_DIR": folder / "state"}
+    return with_changes(own, changes)
+
+
 def run_slotbus(*args, env=None, check=True, timeout=120, **options):
     """Run a verb to its end. `env` is the whole environment."""
     if "input" not in options:
@@ -35,12 +50,12 @@ def run_slotbus(*args, env=None, check=True, timeout=120, **options):
     return done
 
 
-def processes_with(variable, value):
-    """Live processes whose environment has this entry: all that one command left, however deep."""
-    found = []
+def processes_of(folder):
+    """The live processes that inherited `own_environment(folder)`, however deep and detached."""
+    found, mark = [], home_in(folder)["XDG_RUNTIME_DIR"]
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.environ().get(variable) == str(value) and process.pid != os.getpid():
+            if process.environ().get("XDG_RUNTIME_DIR") == mark:
                 found.append(process)
     return found
 

@@ -153,7 +153,10 @@ class Wire:
             await admin.delete_topics([f"{self.prefix}.{name}" for name in names])
 
     async def _consumer_of(self, topic):
-        while not (count := (await self._topics()).get(topic)):  # noqa: ASYNC110
+        while True:
+            with contextlib.suppress(KafkaError):  # the admin client may pick a dead broker
+                if count := (await self._topics()).get(topic):
+                    break
             await asyncio.sleep(0.1)
         consumer = AIOKafkaConsumer(**self._options, auto_offset_reset="earliest")
         consumer.assign([TopicPartition(f"{self.prefix}.{topic}", n) for n in range(count)])

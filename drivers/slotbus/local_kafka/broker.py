@@ -51,6 +51,9 @@ class LocalKafka:
     def is_running(self) -> bool:
         return self.process is not None and self.process.poll() is None
 
+    def has_started(self) -> bool:
+        return _READY in self.log()
+
     def start(self) -> None:
         """Returns once it serves."""
         start_together([self])
@@ -81,9 +84,9 @@ class LocalKafka:
 
     def wait_ready(self, deadline_s: float = START_DEADLINE_S) -> None:
         give_up_at = time.monotonic() + deadline_s
-        while _READY not in self.log():
+        while not self.has_started():
             if not self.is_running:
-                raise LocalKafkaError(f"Kafka did not start: {self.last_words()}")
+                raise LocalKafkaError(f"Kafka did not start: {self.why_ended()}")
             if time.monotonic() > give_up_at:
                 raise LocalKafkaError(
                     f"Kafka did not start in {deadline_s:.0f} s; see {self.data_dir.log}"
@@ -96,7 +99,7 @@ class LocalKafka:
             file.seek(self._log_start)
             return file.read().decode(errors="replace")
 
-    def last_words(self) -> str:
+    def why_ended(self) -> str:
         return f"{cause_in(self.log())} (more in {self.data_dir.log})"
 
     def stop(self) -> None:

@@ -121,7 +121,7 @@ def single_broker(data_dir: Path, port: int | None = None, **fields: Any) -> Bro
 def cluster(data_dir: Path, size: int = 3, **fields: Any) -> list[BrokerConfig]:
     """The brokers of one quorum, on free loopback ports."""
     voters = {node_id: Listener("CONTROLLER", free_port()) for node_id in range(1, size + 1)}
-    shared = {"voters": voters, "cluster_id": _new_cluster_id()} | fields
+    shared: dict[str, Any] = {"voters": voters, "cluster_id": _new_cluster_id()} | fields
     return [
         single_broker(data_dir / f"broker-{n}", node_id=n, controller=controller, **shared)
         for n, controller in voters.items()

@@ -19,7 +19,7 @@ def get_logger() -> FilteringBoundLogger:
     return logger
 
 
-def configure_logging(service: str, *, libraries: bool = True) -> None:
+def configure_logging(service: str, *, libraries: bool = True, default_level: str = "info") -> None:
     """Obeys SLOTBUS_LOG_LEVEL and SLOTBUS_LOG_FORMAT (`logfmt` or `json`)."""
 
     def add_service(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
@@ -32,7 +32,7 @@ def configure_logging(service: str, *, libraries: bool = True) -> None:
         add_service,
         structlog.processors.format_exc_info,
     ]
-    level, renderer = _level(), _renderer()
+    level, renderer = _level(default_level), _renderer()
     structlog.configure(
         processors=[*shared, *renderer],
         wrapper_class=structlog.make_filtering_bound_logger(level),
@@ -51,8 +51,8 @@ def configure_logging(service: str, *, libraries: bool = True) -> None:
         logging.getLogger(name).setLevel(logging.ERROR if libraries else logging.CRITICAL + 1)
 
 
-def _level() -> int:
-    name = os.environ.get("SLOTBUS_LOG_LEVEL") or "info"
+def _level(default: str) -> int:
+    name = os.environ.get("SLOTBUS_LOG_LEVEL") or default
     if name.lower() not in ("debug", "info", "warning", "error"):
         raise ConfigError(f"SLOTBUS_LOG_LEVEL is {name!r}; use debug, info, warning or error")
     return logging.getLevelNamesMapping()[name.upper()]

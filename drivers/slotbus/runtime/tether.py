@@ -1,6 +1,7 @@
 """Child processes that end with their parent, however it ends."""
 
 import contextlib
+import os
 import signal
 import subprocess
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ class TetheredProcess:
         self.pid = self.popen.pid
         self._watcher = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHER, "slotbus-tether", str(self.pid), str(STOP_GRACE_S)],
+            env=os.environ | {"PATH": os.defpath + os.pathsep + os.environ.get("PATH", "")},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

@@ -1,3 +1,5 @@
+"""`slotbus kafka`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +9,13 @@ from slotbus.cli import options
 
 app = typer.Typer()
 
-Port = Annotated[int, typer.Option(min=1, max=65535, help="The local Kafka's port, on loopback.")]
+DEFAULT_PORT = 9092
+Port = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=65535, help=f"The local Kafka's port, on loopback (default {DEFAULT_PORT})."
+    ),
+]
 DataDir = Annotated[
     Path | None,
     typer.Option(help="The local Kafka's data (default ~/.local/share/slotbus/kafka)."),
@@ -16,7 +24,7 @@ DataDir = Annotated[
 
 @app.command(rich_help_panel=options.START)
 def kafka(
-    port: Port = 9092,
+    port: Port = None,
     data_dir: DataDir = None,
     heap: Annotated[str, typer.Option(metavar="SIZE", help="Java's largest heap.")] = "1g",
 ) -> None:
@@ -24,7 +32,8 @@ def kafka(
     from slotbus.launch.kafka import default_data_dir, run_kafka
     from slotbus.local_kafka import single_broker
 
-    run_kafka(single_broker(data_dir or default_data_dir(), port, heap_bytes=_heap_bytes(heap)))
+    folder = data_dir or default_data_dir()
+    run_kafka(single_broker(folder, port or DEFAULT_PORT, heap_bytes=_heap_bytes(heap)))
 
 
 def _heap_bytes(text: str) -> int:

@@ -1,0 +1,57 @@
+"""`slotbus up`."""
+
+from typing import Annotated
+
+import typer
+
+from slotbus.cli import options
+from slotbus.cli.output import print_error
+from slotbus.cli.verbs.kafka import DEFAULT_PORT, DataDir, Port
+
+app = typer.Typer()
+
+
+@app.command(
+    rich_help_panel=options.START,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)
+def up(
+    context: typer.Context,
+    no_reporter: Annotated[
+        bool, typer.Option("--no-reporter", help="Leave this machine out of the pool.")
+    ] = False,
+    port: Port = None,
+    data_dir: DataDir = None,
+    health_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=65500, help="The first of the services' health ports."),
+    ] = None,
+    kafka: options.Kafka = None,
+    prefix: options.Prefix = None,
+    config: options.Config = None,
+) -> None:
+    """Run the services and this machine's reporter, and a local Kafka unless one is named.
+
+    Other options, such as --node, --resources and --state-dir, go to `slotbus reporter`.
+    """
+    from slotbus.launch.kafka import default_data_dir
+    from slotbus.launch.supervisor import StartError
+    from slotbus.launch.up import run_up
+    from slotbus.local_kafka import single_broker
+    from slotbus.runtime.service import ServiceSettings
+
+    if no_reporter and context.args:
+        context.fail(f"{context.args[0]} is not an option of up, and there is no reporter for it")
+    bus, local_kafka = options.bus_settings(kafka, prefix), None
+    if "kafka" not in bus.model_fields_set:
+        local_kafka = single_broker(data_dir or default_data_dir(), port or DEFAULT_PORT)
+    elif port or data_dir:
+        context.fail(f"--port and --data-dir are for a local Kafka, but {bus.kafka} is named")
+    health = ServiceSettings.load(health_port=health_port)
+    try:
+        run_up(bus, health, local_kafka, None if no_reporter else context.args)
+    except StartError as error:
+        if error.status != options.EXIT_USAGE:
+            raise
+        print_error(str(error))
+        raise typer.Exit(options.EXIT_USAGE) from None

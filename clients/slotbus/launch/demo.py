@@ -1,0 +1,91 @@
+"""A pool that lasts as long as one command: real Kafka and services, made-up machines."""
+
+import contextlib
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from slotbus.bus import BusSettings
+from slotbus.client import Client
+from slotbus.launch.parts import POOL_SERVICES, kafka_part, service_parts
+from slotbus.launch.supervisor import Supervisor
+from slotbus.local_kafka import LocalKafka, single_broker
+from slotbus.runtime.errors import SlotbusError
+from slotbus.runtime.logs import configure_logging
+from slotbus.runtime.service import ServiceSettings
+
+_JOIN_DEADLINE_S = 120.0
+_KEPT_VARIABLES = ("SLOTBUS_MAVEN_URL", "SLOTBUS_LOG_LEVEL", "SLOTBUS_LOG_FORMAT")
+
+
+class Machine(NamedTuple):
+    name: str
+    cpu: int
+    memory_gib: int
+    gpu: int
+    model: str
+
+
+FLEET = (
+    Machine("h100-1", 128, 1024, 8, "H100"),
+    Machine("a100-1", 96, 768, 8, "A100"),
+    Machine("a100-2", 96, 768, 8, "A100"),
+    Machine("a10-1", 64, 256, 4, "A10"),
+    Machine("a10-2", 64, 256, 4, "A10"),
+    Machine("t4-1", 32, 128, 2, "T4"),
+    Machine("t4-2", 32, 128, 2, "T4"),
+)
+
+
+class DemoPool(NamedTuple):
+    bus: BusSettings
+    client: Client
+    supervisor: Supervisor
+    folder: Path
+
+
+@contextlib.contextmanager
+def demo_pool(port: int | None) -> Iterator[DemoPool]:
+    """Ready for requests on every machine. Leaves no process or file behind."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slotbus-demo-")))
+        _shut_out_own_settings(folder)
+        configure_logging("demo", libraries=False, default_level="warning")
+        broker = LocalKafka(single_broker(folder / "kafka", port, short_lived=True))
+        supervisor = stack.enter_context(Supervisor())
+        supervisor.start([kafka_part(broker)])
+        bus = BusSettings(kafka=broker.address)
+        verbs = {**POOL_SERVICES, "fleet": [str(_write_node_list(folder))]}
+        supervisor.start(service_parts(verbs, bus, ServiceSettings(), log_dir=folder))
+        client = stack.enter_context(Client(settings=bus))
+        _await_fleet(client, supervisor)
+        yield DemoPool(bus, client, supervisor, folder)
+
+
+def _shut_out_own_settings(folder: Path) -> None:
+    """The user's brokers, credentials and tenant belong to a real pool."""
+    for name in list(os.environ):
+        if name.startswith("SLOTBUS_") and name not in _KEPT_VARIABLES:
+            del os.environ[name]
+    config = folder / "config.toml"
+    config.touch()
+    os.environ["SLOTBUS_CONFIG"] = str(config)
+
+
+def _write_node_list(folder: Path) -> Path:
+    rows = [f"{m.name},{m.cpu * 1000},{m.memory_gib * 1024},{m.gpu},{m.model}" for m in FLEET]
+    path = folder / "nodes.csv"
+    path.write_text("\n".join(["sn,cpu_milli,memory_mib,gpu,model", *rows, ""]))
+    return path
+
+
+def _await_fleet(client: Client, supervisor: Supervisor) -> None:
+    give_up_at = time.monotonic() + _JOIN_DEADLINE_S
+    for machine in FLEET:
+        while not (answer := client.dry_run(gpu=1, node=machine.name)).fits:
+            if time.monotonic() > give_up_at:
+                raise SlotbusError(f"{machine.name} did not join the pool: {answer.detail}")
+            supervisor.tend_for(0.1)

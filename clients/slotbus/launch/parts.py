@@ -1,0 +1,69 @@
+"""The parts that `up` and `demo` supervise."""
+
+import contextlib
+import http.client
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from slotbus.bus import BusSettings
+from slotbus.launch.supervisor import Part
+from slotbus.local_kafka import LocalKafka, free_port
+from slotbus.local_kafka.ports import LOOPBACK
+from slotbus.runtime.service import ServiceSettings
+from slotbus.runtime.tether import TetheredProcess
+
+Verbs = Mapping[str, Sequence[str]]
+"""Service verbs, each with its arguments."""
+
+POOL_SERVICES: Verbs = {"table": (), "allocator": ()}
+
+
+def kafka_part(broker: LocalKafka) -> Part:
+    return Part("kafka", broker.launch, broker.has_started, broker.why_ended)
+
+
+def service_parts(
+    verbs: Verbs, bus: BusSettings, health: ServiceSettings, log_dir: Path | None = None
+) -> list[Part]:
+    """Health ports count up from `health`'s. Logs go to `log_dir`, or else to our own stderr."""
+    parts = []
+    for position, (verb, arguments) in enumerate(verbs.items()):
+        host, port = LOOPBACK, free_port()
+        if health.health_port:
+            host, port = health.health_host, health.health_port + position
+        env = os.environ | {
+            "SLOTBUS_KAFKA": bus.kafka,
+            "SLOTBUS_PREFIX": bus.prefix,
+            "SLOTBUS_HEALTH_HOST": host,
+            "SLOTBUS_HEALTH_PORT": str(port),
+        }
+        service = _Service([verb, *arguments], env, log_dir and log_dir / f"{verb}.log")
+        parts.append(Part(verb, service.launch, service.is_ready, service.why_ended))
+    return parts
+
+
+class _Service:
+    def __init__(self, words: list[str], env: dict[str, str], log_path: Path | None) -> None:
+        self._words, self._env, self._log_path = words, env, log_path
+
+    def launch(self) -> TetheredProcess:
+        # -P keeps the working folder's files from shadowing our modules.
+        command = [sys.executable, "-P", "-m", "slotbus.cli", *self._words]
+        with self._log_path.open("ab") if self._log_path else contextlib.nullcontext() as log:
+            return TetheredProcess(command, env=self._env, stdout=log, stderr=log)
+
+    def is_ready(self) -> bool:
+        host, port = self._env["SLOTBUS_HEALTH_HOST"], int(self._env["SLOTBUS_HEALTH_PORT"])
+        try:
+            with contextlib.closing(http.client.HTTPConnection(host, port, timeout=1)) as health:
+                health.request("GET", "/readyz")
+                return health.getresponse().status == http.client.OK
+        except (OSError, http.client.HTTPException):
+            return False
+
+    def why_ended(self) -> str:
+        if self._log_path is None:
+            return "its own message is above"
+        return self._log_path.read_text(errors="replace").strip().rpartition("\n")[2]

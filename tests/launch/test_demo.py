@@ -1,0 +1,41 @@
+"""`slotbus demo`."""
+
+import re
+import shlex
+import signal
+
+from slotbus.local_kafka import free_port
+from tests.launch.demo_checks import check_demo_once
+from tests.support import SLOTBUS, Pool, wait_for
+from tests.support.processes import processes_of
+
+
+def test_demo_once_grants_named_devices_whatever_pool_the_user_has_set_up(tmp_path):
+    real_pool = {
+        "SLOTBUS_KAFKA": f"127.0.0.1:{free_port()}",
+        "SLOTBUS_TLS": "true",
+        "SLOTBUS_CONFIG": tmp_path / "absent.toml",
+    }
+    check_demo_once([*SLOTBUS, "demo", "--once"], tmp_path, **real_pool)
+
+
+def test_the_demo_keeps_working_and_the_commands_it_offers_work():
+    port = free_port()
+    with Pool(f"127.0.0.1:{port}", "slotbus") as pool:
+        demo = pool.start("demo", "--port", port, "--json", env={"TMPDIR": pool.dir})
+        demo.wait_log("Ctrl-C", 170)
+        assert f"export SLOTBUS_KAFKA={pool.kafka}" in demo.log()
+        assert '"type": "granted"' in demo.log()
+        toured = set(pool.wire.latest_answers())
+        commands = re.findall(r"^    slotbus (.*)", demo.log(), re.MULTILINE)
+        assert commands
+        for command in commands:
+            done = pool.cli(*shlex.split(command), check=False)
+            assert done.stdout
+            assert done.returncode in ((0, 3) if "--dry-run" in command else (0,)), done.stderr
+        wait_for(lambda: len(pool.wire.latest_answers().keys() - toured) > 2, "made-up jobs")
+        demo.send_signal(signal.SIGINT)
+        assert demo.wait() == 0
+        assert "Traceback" not in demo.log()
+        assert processes_of(pool.dir) == []
+        assert not list(pool.dir.glob("slotbus-demo-*"))
