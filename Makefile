@@ -1,0 +1,48 @@
+# Each target sets up what it needs in .venv. All it takes is Python 3.11 or later, and make.
+
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+VENV ?= .venv
+# Most tests wait on other processes, so two cores keep more than two workers busy.
+WORKERS ?= 3
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: demo test lint format install constraints
+
+demo: $(VENV)/.demo-installed
+	$(BIN)/slotbus demo $(ARGS)
+
+test: install
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -ra $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+install: $(VENV)/.dev-installed
+
+# Pins what is new in pyproject.toml; ARGS=--upgrade moves every pin.
+constraints: install
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --all-extras \
+		--no-header --no-annotate --output-file constraints.txt $(ARGS) pyproject.toml
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Slotbus needs Python 3.11 or later; name one with PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.demo-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Slotbus into $(VENV)"
+	@$(INSTALL) --editable '.[local-kafka]'
+	@touch $@
+
+$(VENV)/.dev-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing Slotbus and its development tools into $(VENV)"
+	@$(INSTALL) --editable '.[dev]'
+	@touch $@ $(VENV)/.demo-installed
