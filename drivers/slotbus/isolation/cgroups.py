@@ -1,0 +1,158 @@
+"""One slot's cgroups, in either version."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from slotbus.isolation import hierarchies, processes
+from slotbus.isolation.base import DeviceNumber, IsolationError, Limits
+from slotbus.isolation.device_filter import deny_devices
+from slotbus.isolation.processes import Process
+
+DEVICES, CPU, MEMORY = "devices", "cpu", "memory"
+_PERIOD_US = 100_000
+_LEAST_QUOTA_US = 1000
+
+
+class Cgroup:
+    """The `devices` folder says who is in it. In v2 the other two are the same folder."""
+
+    def __init__(self, places: Mapping[str, str]) -> None:
+        self.places = dict(places)
+        self._folders = {purpose: Path(place) for purpose, place in places.items()}
+        self._main = self._folders[DEVICES]
+
+    def create(self, denied: Collection[DeviceNumber], limits: Limits) -> None:
+        self.remove()
+        with _explained(f"cannot set up the cgroup {self._main}"):
+            for folder in self._folders.values():
+                folder.mkdir(exist_ok=True)
+            if limits.cpu and CPU in self._folders:
+                _limit_cpu(self._folders[CPU], max(int(limits.cpu * _PERIOD_US), _LEAST_QUOTA_US))
+            if limits.memory and (folder := self._folders.get(MEMORY)):
+                name = "memory.max" if is_unified(folder) else "memory.limit_in_bytes"
+                write(folder / name, limits.memory)
+        self.deny(denied)
+
+    def deny(self, denied: Collection[DeviceNumber]) -> None:
+        with _explained(f"cannot deny devices in {self._main}"):
+            if not is_unified(self._main):
+                for major, minor in denied:
+                    write(self._main / "devices.deny", f"c {major}:{minor} rwm")
+            elif denied:
+                deny_devices(self._main, denied)
+
+    def add(self, process: Process) -> None:
+        with _explained(f"cannot move process {process.pid} into {self._main}"):
+            # The main one last, so that a process found there is in all of them.
+            for folder in (*set(self._folders.values()) - {self._main}, self._main):
+                _move(process, folder)
+
+    def follow(self, process: Process, adopter: Process | None) -> None:
+        """The kernel keeps track."""
+
+    def let_out(self, process: Process, origin: str) -> None:
+        with _explained(f"cannot move process {process.pid} out of {self._main}"):
+            for folder in set(self._folders.values()):
+                hierarchy = hierarchies.containing(folder)
+                home = hierarchy.folder_of(origin) if hierarchy else None
+                _move(process, home if home and home.is_dir() else folder.parent)
+
+    def pids(self) -> set[int]:
+        """A 0 stands for processes that this pid namespace cannot see."""
+        return {
+            int(pid)
+            for folder in _tree(self._main)
+            for pid in read(folder / "cgroup.procs").split()
+        }
+
+    def holds(self, pid: int) -> bool:
+        return pid in self.pids()
+
+    def signal(self, number: int) -> None:
+        if number == signal.SIGKILL:
+            # Since Linux 5.14, and the only way that no fork can outrun.
+            with contextlib.suppress(OSError):
+                write(self._main / "cgroup.kill", 1)
+                return
+        for pid in self.pids() - {0}:
+            processes.send_signal(pid, number)
+
+    def ran_out_of_memory(self) -> bool:
+        if (folder := self._folders.get(MEMORY)) is None:
+            return False
+        counts = read(folder / "memory.events") or read(folder / "memory.oom_control")
+        return any(
+            line.startswith("oom_kill ") and line != "oom_kill 0" for line in counts.splitlines()
+        )
+
+    def remove(self) -> None:
+        for top in self._folders.values():
+            for folder in _tree(top):
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
+
+
+@dataclass(frozen=True)
+class CgroupIsolator:
+    mode: str
+    parents: Mapping[str, Path]
+    caveat: str = ""
+
+    def enclosure(self, name: str) -> Cgroup:
+        return Cgroup({purpose: str(parent / name) for purpose, parent in self.parents.items()})
+
+
+def is_unified(folder: Path) -> bool:
+    return (folder / "cgroup.controllers").exists()
+
+
+def read(path: Path) -> str:
+    """Empty if there is no such file. Any other failure must not pass for an empty cgroup."""
+    try:
+        return path.read_text()
+    except OSError:
+        if path.exists():
+            raise
+        return ""
+
+
+def write(path: Path, value: object) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, str(value).encode())
+    finally:
+        os.close(descriptor)
+
+
+def _limit_cpu(folder: Path, quota_us: int) -> None:
+    if is_unified(folder):
+        write(folder / "cpu.max", f"{quota_us} {_PERIOD_US}")
+        return
+    # v1 refuses a quota above an ancestor's, which then is the limit anyway.
+    with contextlib.suppress(OSError):
+        write(folder / "cpu.cfs_period_us", _PERIOD_US)
+        write(folder / "cpu.cfs_quota_us", quota_us)
+
+
+def _move(process: Process, folder: Path) -> None:
+    if not process.is_alive():
+        raise IsolationError(f"process {process.pid} has ended")
+    write(folder / "cgroup.procs", process.pid)
+
+
+def _tree(top: Path) -> list[Path]:
+    """Deepest first: a job may have made cgroups of its own."""
+    below = [Path(folder) for folder, _, _ in os.walk(top, topdown=False)]
+    return below or [top]
+
+
+@contextlib.contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise IsolationError(f"{what}: {error.strerror}") from None

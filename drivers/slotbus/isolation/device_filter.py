@@ -1,0 +1,79 @@
+"""cgroup v2 has no device files: a small BPF program on the cgroup decides each access."""
+
+import ctypes
+import errno
+import os
+import platform
+import struct
+from collections.abc import Collection
+from pathlib import Path
+
+from slotbus.isolation.base import DeviceNumber
+
+_SYSCALLS = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
+_PROG_LOAD, _PROG_ATTACH = 5, 8
+_PROG_TYPE_CGROUP_DEVICE, _ATTACH_CGROUP_DEVICE = 15, 6
+# Every program on the way to the root must allow an access, so a child cgroup cannot undo this.
+_ALLOW_MULTI = 2
+_CHARACTER_DEVICE = 2
+
+_LOAD_WORD, _AND, _SET, _SKIP_UNLESS_EQUAL, _EXIT = 0x61, 0x57, 0xB7, 0x55, 0x95
+_VERDICT, _CONTEXT, _KIND, _MAJOR, _MINOR = range(5)
+
+
+def deny_devices(cgroup: Path, denied: Collection[DeviceNumber]) -> None:
+    """The program stays for as long as the cgroup does, whatever becomes of this process."""
+    code = _program(denied)
+    instructions = ctypes.create_string_buffer(code, len(code))
+    licence = ctypes.create_string_buffer(b"Apache-2.0")
+    addresses = ctypes.addressof(instructions), ctypes.addressof(licence)
+    folder = os.open(cgroup, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        program = _bpf(_PROG_LOAD, "IIQQ", _PROG_TYPE_CGROUP_DEVICE, len(code) // 8, *addresses)
+        try:
+            _bpf(_PROG_ATTACH, "IIII", folder, program, _ATTACH_CGROUP_DEVICE, _ALLOW_MULTI)
+        finally:
+            os.close(program)
+    finally:
+        os.close(folder)
+
+
+def _program(denied: Collection[DeviceNumber]) -> bytes:
+    """Reads a struct bpf_cgroup_dev_ctx, and returns 0 to deny or 1 to allow."""
+    code = [
+        _instruction(_LOAD_WORD, _KIND, _CONTEXT, offset=0),
+        _instruction(_AND, _KIND, value=0xFFFF),
+        _instruction(_LOAD_WORD, _MAJOR, _CONTEXT, offset=4),
+        _instruction(_LOAD_WORD, _MINOR, _CONTEXT, offset=8),
+        _instruction(_SKIP_UNLESS_EQUAL, _KIND, offset=4 * len(denied), value=_CHARACTER_DEVICE),
+    ]
+    for major, minor in sorted(denied):
+        code += [
+            _instruction(_SKIP_UNLESS_EQUAL, _MAJOR, offset=3, value=major),
+            _instruction(_SKIP_UNLESS_EQUAL, _MINOR, offset=2, value=minor),
+            _instruction(_SET, _VERDICT, value=0),
+            _instruction(_EXIT),
+        ]
+    return b"".join([*code, _instruction(_SET, _VERDICT, value=1), _instruction(_EXIT)])
+
+
+def _instruction(
+    opcode: int, target: int = 0, source: int = 0, *, offset: int = 0, value: int = 0
+) -> bytes:
+    return struct.pack("<BBhi", opcode, source << 4 | target, offset, value)
+
+
+def _bpf(command: int, layout: str, *fields: int) -> int:
+    if platform.machine() not in _SYSCALLS:
+        raise OSError(errno.ENOSYS, f"no BPF support for {platform.machine()}")
+    attributes = struct.pack("=" + layout, *fields)
+    result: int = ctypes.CDLL(None, use_errno=True).syscall(
+        ctypes.c_long(_SYSCALLS[platform.machine()]),
+        ctypes.c_long(command),
+        ctypes.create_string_buffer(attributes),
+        ctypes.c_long(len(attributes)),
+    )
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"the device filter was refused ({os.strerror(code)})")
+    return result

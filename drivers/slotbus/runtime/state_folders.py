@@ -1,0 +1,49 @@
+"""Where a reporter keeps its state and its socket, as it and its callers work it out."""
+
+import contextlib
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import quote
+
+from platformdirs import user_state_path
+
+SOCKET_NAME = "reporter.sock"
+SYSTEM_ROOT = Path("/var/lib/slotbus")
+_LONGEST_NAME = 200
+
+
+def default_folder(prefix: str, node: str) -> Path:
+    name = quote(node, safe="")
+    if len(name) > _LONGEST_NAME or name.startswith("."):
+        name = hashlib.sha256(node.encode()).hexdigest()[:32]
+    return _roots(prefix)[0] / name
+
+
+def default_folders(prefix: str) -> list[Path]:
+    """Those that have a socket: the user's own, then root's."""
+    found: list[Path] = []
+    for root in _roots(prefix):
+        with contextlib.suppress(OSError):
+            found += sorted(path.parent for path in root.glob(f"*/{SOCKET_NAME}"))
+    return found
+
+
+@contextlib.contextmanager
+def socket_address(folder: Path) -> Iterator[str]:
+    """An address holds only 107 bytes, so this one goes through a descriptor of the folder."""
+    descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/{SOCKET_NAME}"
+    finally:
+        os.close(descriptor)
+
+
+def _roots(prefix: str) -> list[Path]:
+    own, system = (
+        root / "reporters" / prefix for root in (user_state_path("slotbus"), SYSTEM_ROOT)
+    )
+    # Root's reporter serves every user, so it must not hide in root's home.
+    uses_system = os.geteuid() == 0 and not os.environ.get("XDG_STATE_HOME")
+    return [system] if uses_system else [own, system]

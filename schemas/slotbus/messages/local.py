@@ -1,0 +1,119 @@
+"""What a process and its machine's reporter say over the Unix socket.
+
+Each message is msgpack after its length in four big-endian bytes. The reporter takes the caller's
+pid and uid from the kernel, never from a message.
+"""
+
+from typing import Literal
+
+from pydantic import Field
+
+from slotbus.messages.codec import Message, MessageError, decode_one_of
+from slotbus.messages.fields import Counter, Name, RequestId
+
+LENGTH_BYTES = 4
+MAX_CALL_BYTES = 8 * 1024
+MAX_REPLY_BYTES = 8 * 1024 * 1024
+
+
+class Hello(Message):
+    """Answered by `welcome`."""
+
+    type: Literal["hello"] = "hello"
+
+
+class Start(Message):
+    """Put a process in a slot. Answered by `started` or `refused`, and later by any `told`.
+
+    Sent again with the same `ask`, as after the reporter restarts, it changes nothing.
+    """
+
+    type: Literal["start"] = "start"
+    ask: Name = Field(description="Random; names this attempt in later calls")
+    request_id: RequestId
+    token: Counter | None = None
+    slot: Counter | None = Field(None, description="None asks for the lease's first on this node")
+    child: int | None = Field(None, gt=0, lt=2**31, description="A pid; None is the caller itself")
+    adopts_orphans: bool = Field(False, description="The caller's later children are the job's")
+    index_mode: bool = Field(False, description="Name CUDA cards by number, not by UUID")
+    resume: Literal["main", "guest"] | None = Field(None, description="It runs already, as this")
+
+
+class Leave(Message):
+    """The process has exited or, with no status, wants out alive. Answered by `left`."""
+
+    type: Literal["leave"] = "leave"
+    ask: Name
+    exit_status: int | None = Field(None, ge=0, le=255)
+
+
+class Welcome(Message):
+    type: Literal["welcome"] = "welcome"
+    node: Name
+    prefix: Name
+    user: Name = Field(description="The caller, as a lease's owner must name it")
+    isolation: Name
+    caveat: str = Field("", description="Why jobs are not confined, if they are not")
+    refusal: str = Field("", description="Why this caller can start nothing now")
+
+
+class Started(Message):
+    """The process is confined and on record, and may run."""
+
+    type: Literal["started"] = "started"
+    token: Counter
+    slot: Counter
+    is_main: bool = Field(description="The slot ends with this process")
+    env: dict[str, str]
+
+
+class Refused(Message):
+    type: Literal["refused"] = "refused"
+    detail: str
+
+
+class Told(Message):
+    """Something for the job's terminal."""
+
+    type: Literal["told"] = "told"
+    text: str
+    ended: bool = Field(False, description="The lease is over and the processes are being stopped")
+
+
+class Left(Message):
+    """For a main process, this comes once its slot is empty or known to be stuck."""
+
+    type: Literal["left"] = "left"
+    detail: str = ""
+
+
+Call = Hello | Start | Leave
+Reply = Welcome | Started | Refused | Told | Left
+_CALLS: dict[str, type[Call]] = {"hello": Hello, "start": Start, "leave": Leave}
+_REPLIES: dict[str, type[Reply]] = {
+    "welcome": Welcome,
+    "started": Started,
+    "refused": Refused,
+    "told": Told,
+    "left": Left,
+}
+
+
+def frame(message: Message) -> bytes:
+    raw = message.encode()
+    return len(raw).to_bytes(LENGTH_BYTES) + raw
+
+
+def frame_length(header: bytes, max_bytes: int) -> int:
+    length = int.from_bytes(header)
+    if length > max_bytes:
+        raise MessageError(f"the message has {length:,} bytes; the limit is {max_bytes:,}")
+    return length
+
+
+def decode_call(raw: bytes) -> Call:
+    return decode_one_of(raw, _CALLS)
+
+
+def decode_reply(raw: bytes) -> Reply:
+    return decode_one_of(raw, _REPLIES)

@@ -1,0 +1,108 @@
+"""The Unix socket on which this machine's processes reach the reporter."""
+
+import asyncio
+import collections
+import contextlib
+import pwd
+import socket
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from slotbus.messages import MessageError, local
+from slotbus.messages.limits import MAX_SLOTS_PER_NODE
+from slotbus.runtime.logs import get_logger
+from slotbus.runtime.state_folders import SOCKET_NAME, socket_address
+
+MAX_CONNECTIONS_PER_USER = 2 * MAX_SLOTS_PER_NODE
+_CREDENTIALS = struct.Struct("iII")
+
+log = get_logger()
+
+
+@dataclass(frozen=True, eq=False)
+class Caller:
+    """One connection. The kernel vouches for pid and uid; a pid of 0 is in another namespace."""
+
+    pid: int
+    uid: int
+    user: str
+    writer: asyncio.StreamWriter
+
+    def send(self, reply: local.Reply) -> None:
+        if not self.writer.is_closing():
+            self.writer.write(local.frame(reply))
+
+
+class SocketServer:
+    def __init__(
+        self,
+        folder: Path,
+        on_call: Callable[[Caller, local.Call], None],
+        on_hang_up: Callable[[Caller], None],
+    ) -> None:
+        self.problem: str | None = None
+        self._folder, self._on_call, self._on_hang_up = folder, on_call, on_hang_up
+        self._server: asyncio.Server | None = None
+        self._connections: collections.Counter[int] = collections.Counter()
+
+    async def listen(self) -> None:
+        """Does nothing while it listens. A read-only folder is a `problem`, to be tried again."""
+        path = self._folder / SOCKET_NAME
+        if self._server and path.exists():
+            return
+        self.close()
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            path.unlink(missing_ok=True)
+            with socket_address(self._folder) as address:
+                listener.bind(address)
+            path.chmod(0o666)
+        except OSError as error:
+            listener.close()
+            problem = f"cannot listen on {path} ({error.strerror})"
+            if problem != self.problem:
+                log.error("refusing new jobs", cause=problem)
+            self.problem = problem
+            return
+        self._server = await asyncio.start_unix_server(self._serve, sock=listener, backlog=1024)
+        self.problem = None
+
+    def close(self) -> None:
+        server, self._server = self._server, None
+        if server:
+            server.close()
+            with contextlib.suppress(OSError):
+                (self._folder / SOCKET_NAME).unlink()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        caller = _identify(writer)
+        self._connections[caller.uid] += 1
+        try:
+            if self._connections[caller.uid] > MAX_CONNECTIONS_PER_USER:
+                raise MessageError(f"a user may have {MAX_CONNECTIONS_PER_USER:,} connections")
+            while True:
+                header = await reader.readexactly(local.LENGTH_BYTES)
+                raw = await reader.readexactly(local.frame_length(header, local.MAX_CALL_BYTES))
+                self._on_call(caller, local.decode_call(raw))
+                await writer.drain()
+        except MessageError as error:
+            caller.send(local.Refused(detail=str(error)))
+        except (asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
+            pass
+        finally:
+            self._connections[caller.uid] -= 1
+            self._on_hang_up(caller)
+            writer.close()
+
+
+def _identify(writer: asyncio.StreamWriter) -> Caller:
+    peer = writer.get_extra_info("socket")
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    pid, uid, _ = _CREDENTIALS.unpack(credentials)
+    try:
+        user = pwd.getpwuid(uid).pw_name
+    except KeyError:
+        user = str(uid)
+    return Caller(pid, uid, user, writer)
