@@ -74,6 +74,10 @@ class AsyncLease(BaseLease):
         if release := self._keeper.release():
             await asyncio.wait([release], timeout=_RELEASE_WAIT_S)
 
+    def disown(self) -> None:
+        """Stop renewing and never release, for a lease that another process looks after."""
+        self._keeper.drop()
+
     async def wait_lost(self, timeout_s: float | None = None) -> bool:
         """Wait until the lease is lost or released, or the time is up. True if it is lost."""
         with contextlib.suppress(TimeoutError):

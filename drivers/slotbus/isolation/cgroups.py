@@ -32,9 +32,9 @@ class Cgroup:
                 folder.mkdir(exist_ok=True)
             if limits.cpu and CPU in self._folders:
                 _limit_cpu(self._folders[CPU], max(int(limits.cpu * _PERIOD_US), _LEAST_QUOTA_US))
-            if limits.memory and (folder := self._folders.get(MEMORY)):
-                name = "memory.max" if is_unified(folder) else "memory.limit_in_bytes"
-                write(folder / name, limits.memory)
+            if limits.memory and (memory := self._folders.get(MEMORY)):
+                name = "memory.max" if is_unified(memory) else "memory.limit_in_bytes"
+                write(memory / name, limits.memory)
         self.deny(denied)
 
     def deny(self, denied: Collection[DeviceNumber]) -> None:

@@ -81,9 +81,8 @@ class Told(Message):
 
 
 class Left(Message):
-    """For a main process, this comes once its slot is empty or known to be stuck."""
-
     type: Literal["left"] = "left"
+    wait_s: float = Field(0, description="If set, another follows when the slot is empty or stuck")
     detail: str = ""
 
 

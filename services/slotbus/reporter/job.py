@@ -59,6 +59,11 @@ class Job:
             if now - self._surveyed_at > _SURVEY_S:
                 self._surveyed_at = now
                 self.enclosure.pids()  # without a cgroup, this is when descendants are noted
+                self.members = {
+                    ask: member
+                    for ask, member in self.members.items()
+                    if member.is_main or member.process.is_alive()
+                }
             return None
         if main and not main.process.is_alive():
             # Only its parent knows its status, and is about to say.

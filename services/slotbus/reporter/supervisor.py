@@ -19,6 +19,8 @@ from slotbus.reporter.state_folder import Member, State, StateFolder, StoredSlot
 from slotbus.runtime.errors import ConfigError
 from slotbus.runtime.logs import get_logger
 
+_SETTLING_MARGIN_S = 5.0
+
 log = get_logger()
 
 
@@ -40,7 +42,7 @@ class Supervisor:
         self._callers: dict[str, tuple[Caller, local.Start]] = {}
         self._leaving: dict[SlotKey, Caller] = {}
         self._is_stranded = self._has_seen_devices = False
-        self._cluster = ""
+        self._cluster, self._patience = "", patience
         self._stored = stored = _stored_state(folder, node, prefix)
         slots = [entry.slot for entry in stored.slots]
         self.book = SlotBook(stored.reporter, patience, stored.applied, slots)
@@ -201,14 +203,14 @@ class Supervisor:
     def _on_leave(self, caller: Caller, leave: local.Leave) -> None:
         if leave.ask in self.book.asks and self._callers[leave.ask][0].uid == caller.uid:
             self._handle(ev.Withdrawn(leave.ask))
+        wait_s = 0.0
         if known := self._member(caller, leave.ask):
             job, member = known
-            if member.is_main:
-                self._leaving[job.key] = caller
             self._dismiss(job, member, leave.exit_status or 0)
-            if member.is_main and self.book.slots[job.key].phase != "stuck":
-                return
-        caller.send(local.Left())
+            if member.is_main and self.book.slots[job.key].phase == "stopping":
+                self._leaving[job.key] = caller
+                wait_s = self._patience.grace_s + self._patience.stuck_s + _SETTLING_MARGIN_S
+        caller.send(local.Left(wait_s=wait_s))
 
     def _dismiss(self, job: Job, member: Member, exit_status: int | None) -> None:
         job.dismiss(member)

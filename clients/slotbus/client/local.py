@@ -1,0 +1,214 @@
+"""Talking to this machine's reporter, which puts processes in their slots."""
+
+import asyncio
+import contextlib
+import secrets
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import Self
+
+from pydantic_settings import SettingsConfigDict
+
+from slotbus.client.errors import InvalidError, NoAnswerError
+from slotbus.messages import MessageError, local
+from slotbus.runtime import state_folders
+from slotbus.runtime.errors import SlotbusError
+from slotbus.runtime.settings import Settings
+
+OnTold = Callable[[local.Told], None]
+
+ATTACH_TIMEOUT_S = 60.0
+_HELLO_TIMEOUT_S = 5.0
+_RETRY_S = 0.25
+_GONE = (OSError, asyncio.IncompleteReadError)
+
+
+class NoReporterError(SlotbusError):
+    """No reporter answers on this machine."""
+
+
+class RefusedError(SlotbusError):
+    """The process was not put in the slot."""
+
+
+class _Whereabouts(Settings):
+    model_config = SettingsConfigDict(extra="ignore")
+    section = "reporter"
+
+    node: str | None = None
+    state_dir: Path | None = None
+
+
+class _Line:
+    """One connection."""
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._reader, self._writer = reader, writer
+
+    @classmethod
+    async def call(cls, folder: Path, call: local.Call) -> Self:
+        with state_folders.socket_address(folder) as address:
+            line = cls(*await asyncio.open_unix_connection(address))
+        line._writer.write(local.frame(call))
+        return line
+
+    async def reply(self) -> local.Reply:
+        header = await self._reader.readexactly(local.LENGTH_BYTES)
+        try:
+            length = local.frame_length(header, local.MAX_REPLY_BYTES)
+            return local.decode_reply(await self._reader.readexactly(length))
+        except MessageError as error:
+            return local.Refused(detail=f"cannot read the reporter's answer: {error}")
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class LocalReporter:
+    def __init__(self, folder: Path, welcome: local.Welcome) -> None:
+        self.folder, self.welcome = folder, welcome
+
+    @classmethod
+    async def find(
+        cls, prefix: str, *, node: str | None = None, state_dir: Path | None = None
+    ) -> Self:
+        """The one at `state_dir`, or else the user's own or root's for this pool."""
+        settings = _Whereabouts.load(node=node, state_dir=state_dir)
+        if folder := settings.state_dir:
+            return await cls._greet(folder)
+        found = []
+        for folder in state_folders.default_folders(prefix):
+            with contextlib.suppress(NoReporterError):
+                found.append(await cls._greet(folder))
+        wanted = settings.node or socket.gethostname()
+        if named := [reporter for reporter in found if reporter.welcome.node == wanted]:
+            return named[0]
+        if len(found) == 1 and not settings.node:
+            return found[0]
+        if not found:
+            raise NoReporterError(
+                f"no reporter of pool {prefix!r} runs on this machine. Start one with `slotbus "
+                "reporter`, or name its folder with --state-dir or SLOTBUS_STATE_DIR"
+            )
+        names = ", ".join(reporter.welcome.node for reporter in found)
+        raise NoReporterError(f"this machine's reporters are {names}; choose one with --node")
+
+    @classmethod
+    async def _greet(cls, folder: Path) -> Self:
+        try:
+            async with asyncio.timeout(_HELLO_TIMEOUT_S):
+                with contextlib.closing(await _Line.call(folder, local.Hello())) as line:
+                    reply = await line.reply()
+        except _GONE as error:
+            cause = getattr(error, "strerror", None) or "no answer"
+            raise NoReporterError(
+                f"no reporter answers in {folder} ({cause}). Start one with `slotbus reporter`, "
+                "or name another folder with --state-dir or SLOTBUS_STATE_DIR"
+            ) from None
+        if not isinstance(reply, local.Welcome):
+            raise NoReporterError(f"the reporter in {folder} refused: {_detail(reply)}")
+        return cls(folder, reply)
+
+    async def attach(
+        self,
+        request_id: str,
+        *,
+        token: int | None = None,
+        slot: int | None = None,
+        child: int | None = None,
+        adopts_orphans: bool = False,
+        index_mode: bool = False,
+        on_told: OnTold = lambda told: None,
+        timeout_s: float = ATTACH_TIMEOUT_S,
+    ) -> "Attached":
+        """Put a child that has not begun its work, or else the calling process, in a slot."""
+        fields = {"request_id": request_id, "token": token, "slot": slot, "child": child}
+        fields |= {"adopts_orphans": adopts_orphans, "index_mode": index_mode}
+        try:
+            start = local.Start.from_wire(fields | {"ask": secrets.token_hex(12)})
+        except MessageError as error:
+            raise InvalidError(str(error)) from None
+        try:
+            async with asyncio.timeout(timeout_s):
+                line, reply = await _persistently(self.folder, start)
+        except TimeoutError:
+            raise NoAnswerError(
+                f"lease {request_id} was not attached within {timeout_s:g} s; the reporter, the "
+                "table, an allocator and Kafka must all be running"
+            ) from None
+        if not isinstance(reply, local.Started):
+            line.close()
+            raise RefusedError(_detail(reply))
+        return Attached(self.folder, start, reply, line, on_told)
+
+
+class Attached:
+    """A process in its slot. It stays there, whatever becomes of this object or the reporter."""
+
+    def __init__(
+        self, folder: Path, start: local.Start, started: local.Started, line: _Line, told: OnTold
+    ) -> None:
+        self.env, self.is_main = started.env, started.is_main
+        self.token, self.slot = started.token, started.slot
+        self._folder, self._on_told = folder, told
+        role = "main" if started.is_main else "guest"
+        self._resume = start.model_copy(
+            update={"token": started.token, "slot": started.slot, "resume": role}
+        )
+        self._listening = asyncio.create_task(self._listen(line))
+
+    async def leave(self, exit_status: int | None = None, *, reach_s: float = 5.0) -> str | None:
+        """Report the child's exit or, with no status, take the calling process out alive.
+
+        Waits until the slot's other processes are gone, and gives what the reporter has to say of
+        its end. None means that no reporter answered within `reach_s`.
+        """
+        self._listening.cancel()
+        try:
+            async with asyncio.timeout(reach_s):
+                line, reply = await _persistently(
+                    self._folder, local.Leave(ask=self._resume.ask, exit_status=exit_status)
+                )
+        except TimeoutError:
+            return None
+        with contextlib.closing(line):
+            if not isinstance(reply, local.Left):
+                raise RefusedError(_detail(reply))
+            with contextlib.suppress(*_GONE):
+                async with asyncio.timeout(reply.wait_s):
+                    if reply.wait_s and isinstance(last := await line.reply(), local.Left):
+                        return last.detail
+            return reply.detail
+
+    async def _listen(self, line: _Line) -> None:
+        while True:
+            with contextlib.closing(line), contextlib.suppress(*_GONE):
+                while isinstance(told := await line.reply(), local.Told):
+                    self._on_told(told)
+            line = await self._come_back()
+
+    async def _come_back(self) -> _Line:
+        """A reporter that lost its state knows the job again only once it hears from the pool."""
+        while True:
+            await asyncio.sleep(_RETRY_S)
+            line, reply = await _persistently(self._folder, self._resume)
+            if isinstance(reply, local.Started):
+                return line
+            line.close()
+
+
+async def _persistently(folder: Path, call: local.Call) -> tuple[_Line, local.Reply]:
+    """The first reply, through any restart of the reporter, and the line that it came on."""
+    while True:
+        with contextlib.suppress(*_GONE), contextlib.ExitStack() as unanswered:
+            line = await _Line.call(folder, call)
+            unanswered.callback(line.close)
+            reply = await line.reply()
+            unanswered.pop_all()
+            return line, reply
+        await asyncio.sleep(_RETRY_S)
+
+
+def _detail(reply: local.Reply) -> str:
+    return reply.detail if isinstance(reply, local.Refused) else f"unexpected {reply.type!r}"

@@ -1,0 +1,6 @@
+"""Running a command in a slot of this machine."""
+
+from slotbus.jobs.command import Command, NotRunnableError
+from slotbus.jobs.running import Job, exec_in_lease, run_in_new_lease, supervise
+
+__all__ = ["Command", "Job", "NotRunnableError", "exec_in_lease", "run_in_new_lease", "supervise"]

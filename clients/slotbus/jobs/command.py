@@ -1,0 +1,117 @@
+"""The job as a child process. It shares this process's terminal, descriptors and process group."""
+
+import asyncio
+import contextlib
+import ctypes
+import marshal
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from slotbus.runtime.errors import SlotbusError
+
+_ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH)
+_SENT_TO_GROUP_BY_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH)
+_SI_KERNEL = 0x80
+_PR_SET_CHILD_SUBREAPER = 36
+_GATE = Path(__file__).with_name("gate.py")
+
+
+class NotRunnableError(SlotbusError):
+    """Carries the status that a shell would give."""
+
+    def __init__(self, detail: str, exit_status: int) -> None:
+        super().__init__(detail)
+        self.exit_status = exit_status
+
+
+class Command:
+    """Takes over this process's signals and children: make one, before any thread starts."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        _check_runnable(arguments[0])
+        self.is_started = False
+        self._ignored = {n for n in _ENDING if signal.getsignal(n) == signal.SIG_IGN}
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*_PASSED_ON, signal.SIGCHLD))
+        # Orphans then stay our descendants, which is how a reporter with no cgroup finds them.
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        theirs, ours = os.pipe()
+        os.set_inheritable(theirs, True)
+        gate = [sys.executable, "-I", "-S", str(_GATE), str(theirs), *arguments]
+        self.pid = os.posix_spawn(sys.executable, gate, os.environ)
+        os.close(theirs)
+        self._gate = os.fdopen(ours, "wb")
+        self._exit_status: int | None = None
+        self._exited = asyncio.Event()
+
+    def watch_signals(self, on_interrupt: Callable[[int], None]) -> None:
+        """Before the start, a signal that would end a process goes to `on_interrupt`."""
+        loop = asyncio.get_running_loop()
+
+        def dispatch(info: signal.struct_siginfo) -> None:
+            number = info.si_signo
+            if number == signal.SIGCHLD:
+                self._reap()
+            elif not self.is_started:
+                if number in _ENDING and number not in self._ignored:
+                    on_interrupt(number)
+            elif not (info.si_code == _SI_KERNEL and number in _SENT_TO_GROUP_BY_TERMINAL):
+                with contextlib.suppress(PermissionError):  # it has become another user
+                    os.kill(self.pid, number)
+
+        def receive() -> None:
+            # Unlike a handler, this learns whether the terminal has told the job already.
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                while True:
+                    info = signal.sigwaitinfo((*_PASSED_ON, signal.SIGCHLD))
+                    loop.call_soon_threadsafe(dispatch, info)
+
+        threading.Thread(target=receive, name="slotbus-signals", daemon=True).start()
+
+    def start(self, variables: Mapping[str, str]) -> None:
+        self.is_started = True
+        # A slot's own variables must not show through to a job that runs inside another.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLOTBUS_SLOT_")}
+        environment = {
+            os.fsencode(k): os.fsencode(v) for k, v in (inherited | dict(variables)).items()
+        }
+        with contextlib.suppress(BrokenPipeError), self._gate:
+            marshal.dump((environment, [int(number) for number in self._mask]), self._gate)
+
+    def abandon(self) -> None:
+        """Before the start, let the child end without running anything."""
+        self._gate.close()
+
+    async def wait(self) -> int:
+        """The status as a shell gives it: 128 + N for signal N."""
+        while self._exit_status is None:
+            await self._exited.wait()
+        return self._exit_status
+
+    def _reap(self) -> None:
+        """The job itself is left a zombie, so that its pid names no other process meanwhile."""
+        while self._exit_status is None:
+            ended = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if ended is None:
+                return
+            if ended.si_pid == self.pid:
+                self._exit_status = ended.si_status + (ended.si_code != os.CLD_EXITED) * 128
+                self._exited.set()
+            else:
+                os.waitpid(ended.si_pid, 0)
+
+
+def _check_runnable(program: str) -> None:
+    """So that nobody waits in the queue for a typing error."""
+    if shutil.which(program):
+        return
+    if "/" in program and Path(program).exists():
+        raise NotRunnableError(f"cannot run {program!r}: it is not an executable file", 126)
+    hint = "; for a shell's line, use sh -c" if " " in program else ""
+    raise NotRunnableError(f"cannot run {program!r}: no such command{hint}", 127)

@@ -1,0 +1,128 @@
+"""`run` and `exec`: from a lease to a confined command, and back to its exit status.
+
+Once the command has started, nothing that happens to the pool or the reporter ends it from here.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from slotbus.client import AsyncClient, AsyncLease, Terms
+from slotbus.client.claim import OnQueued
+from slotbus.client.local import Attached, LocalReporter, RefusedError
+from slotbus.jobs.command import Command
+
+_SAY_WAITING_AFTER_S = 5.0
+_LEASE_END_WAIT_S = 2.0
+_RELEASE_WAIT_S = 2.0
+_REMEMBERED_REMARKS = 20
+
+
+@dataclass
+class Job:
+    """A command, and how it is to be run."""
+
+    command: Command
+    reporter: LocalReporter
+    output: Callable[[str], None]
+    index_mode: bool = False
+    _said: list[str] = field(default_factory=list)
+
+    def say(self, text: str) -> None:
+        """The pool and the reporter may both pass on one notice."""
+        if not any(text in said or said in text for said in self._said):
+            self._said = [*self._said[-_REMEMBERED_REMARKS:], text]
+            with contextlib.suppress(OSError):  # a job outlives its terminal
+                self.output(text)
+
+
+def supervise(command: Command, main: Callable[[], Awaitable[int]]) -> int:
+    """Run `main`. A signal before the command starts cancels it, and gives 128 + N."""
+
+    async def interruptible() -> int:
+        task, signals = asyncio.ensure_future(main()), []
+
+        def interrupt(number: int) -> None:
+            signals.append(number)
+            task.cancel()
+
+        command.watch_signals(interrupt)
+        try:
+            await asyncio.wait([task])
+        finally:
+            command.abandon()
+        return 128 + signals[0] if task.cancelled() else task.result()
+
+    return asyncio.run(interruptible())
+
+
+async def exec_in_lease(
+    job: Job, request_id: str, token: int | None = None, slot: int | None = None
+) -> int:
+    return await _run(job, await _attach(job, request_id, token, slot))
+
+
+async def run_in_new_lease(
+    job: Job, client: AsyncClient, terms: Terms, on_queued: OnQueued | None = None
+) -> int:
+    """Waits for a slot on the reporter's machine. Closes the client."""
+    welcome = job.reporter.welcome
+    # Its user has chosen this machine, so a job with no GPU may run here too.
+    here: Terms = {"owner": welcome.user, "gpu_resources": True, **terms, "node": welcome.node}
+    try:
+        if welcome.refusal:
+            raise RefusedError(welcome.refusal)
+        lease = await client.acquire(on_queued=on_queued, **here)
+        attached = await _attach(job, lease.request_id, lease.token, 0)
+        if not attached.is_main:
+            lease.disown()
+            raise RefusedError(
+                f"lease {lease.request_id} already runs a command; add one with `slotbus exec`"
+            )
+        lease.on_change(lambda changed: _pass_on_notice(job, changed))
+        exit_status = await _run(job, attached)
+        # The reporter's word ends the lease with the true reason; a release is the fallback.
+        await lease.wait_lost(_LEASE_END_WAIT_S)
+        return exit_status
+    finally:
+        await client.close(_RELEASE_WAIT_S)
+
+
+async def _attach(job: Job, request_id: str, token: int | None, slot: int | None) -> Attached:
+    slow = asyncio.get_running_loop().call_later(
+        _SAY_WAITING_AFTER_S, job.say, f"waiting for the pool to attach {request_id}"
+    )
+    try:
+        return await job.reporter.attach(
+            request_id,
+            token=token,
+            slot=slot,
+            child=job.command.pid,
+            adopts_orphans=True,
+            index_mode=job.index_mode,
+            on_told=lambda told: job.say(told.text),
+        )
+    finally:
+        slow.cancel()
+
+
+async def _run(job: Job, attached: Attached) -> int:
+    if caveat := job.reporter.welcome.caveat:
+        job.say(f"not confined: only environment variables hide other GPUs, as {caveat}")
+    job.command.start(attached.env)
+    exit_status = await job.command.wait()
+    try:
+        remark = await attached.leave(exit_status)
+    except RefusedError as error:
+        remark = str(error)
+    if remark is None:
+        job.say("the reporter does not answer; it will free the slot when it is back")
+    elif remark:
+        job.say(remark)
+    return exit_status
+
+
+def _pass_on_notice(job: Job, lease: AsyncLease) -> None:
+    if lease.notices and not lease.lost:
+        job.say(lease.notices[-1].detail or lease.notices[-1].reason)
