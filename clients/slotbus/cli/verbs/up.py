@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from slotbus.cli import options
+from slotbus.cli.machine_options import MachineFlags, machine_arguments, with_machine_options
 from slotbus.cli.output import print_error
 from slotbus.cli.verbs.kafka import DEFAULT_PORT, DataDir, Port
 
@@ -15,8 +16,10 @@ app = typer.Typer()
     rich_help_panel=options.START,
     context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
 )
+@with_machine_options
 def up(
     context: typer.Context,
+    machine: MachineFlags,
     no_reporter: Annotated[
         bool, typer.Option("--no-reporter", help="Leave this machine out of the pool.")
     ] = False,
@@ -32,7 +35,7 @@ def up(
 ) -> None:
     """Run the services and this machine's reporter, and a local Kafka unless one is named.
 
-    Other options, such as --node, --resources and --state-dir, go to `slotbus reporter`.
+    Other options, such as --node, --state-dir and --isolation, go to `slotbus reporter`.
     """
     from slotbus.launch.kafka import default_data_dir
     from slotbus.launch.supervisor import StartError
@@ -40,8 +43,9 @@ def up(
     from slotbus.local_kafka import single_broker
     from slotbus.runtime.service import ServiceSettings
 
-    if no_reporter and context.args:
-        context.fail(f"{context.args[0]} is not an option of up, and there is no reporter for it")
+    for_reporter = [*machine_arguments(machine), *context.args]
+    if no_reporter and for_reporter:
+        context.fail(f"{for_reporter[0]} would go to the reporter, and there is no reporter")
     bus, local_kafka = options.bus_settings(kafka, prefix), None
     if "kafka" not in bus.model_fields_set:
         local_kafka = single_broker(data_dir or default_data_dir(), port or DEFAULT_PORT)
@@ -49,7 +53,7 @@ def up(
         context.fail(f"--port and --data-dir are for a local Kafka, but {bus.kafka} is named")
     health = ServiceSettings.load(health_port=health_port)
     try:
-        run_up(bus, health, local_kafka, None if no_reporter else context.args)
+        run_up(bus, health, local_kafka, None if no_reporter else for_reporter)
     except StartError as error:
         if error.status != options.EXIT_USAGE:
             raise
