@@ -53,9 +53,12 @@ async def _supervise(settings: ServiceSettings, main: Callable[[Vitals], Awaitab
     async with _health_port(settings, vitals):
         task = asyncio.ensure_future(main(vitals))
 
+        stopping = asyncio.Event()
+
         def stop() -> None:
             vitals.ready = False
-            if not task.cancelling():
+            if not stopping.is_set():
+                stopping.set()
                 task.cancel()
                 # A clean stop may wait on a broker that is gone.
                 loop.call_later(STOP_DEADLINE_S, task.cancel)

@@ -18,7 +18,7 @@ class Changes:
 class Fleet:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
-        self.highest_seen = 0  # the newest decision that any row has heard of
+        self.reattached: dict[str, None] = {}  # whose attachments changed; the leader clears it
         self._read_to: dict[int, float] = {}
         self._fresh: set[int] = set()
         self._watchers: list[Changes] = []
@@ -53,7 +53,6 @@ class Fleet:
             row.leases,
             tuple(row.slots),
         )
-        self.highest_seen = max(self.highest_seen, row.applied, row.assigned)
         if (machine := machine_of(row.inventory)) != node.machine:
             node.machine = machine
             self.reshaped(node)
@@ -90,6 +89,10 @@ class Fleet:
         if (closure := self._closure(node)) != node.closure:
             node.closure = closure
             self.reshaped(node)
+
+    def attachments_changed(self, name: str, seq: int) -> None:
+        self.node(name).attachments_version = seq
+        self.reattached[name] = None
 
     def taken(self, node: Node) -> None:
         for changes in self._watchers:

@@ -73,7 +73,7 @@ class PoolState:
             if lease.processes and (process := lease.process(place)):
                 held = Vacating(lease.id, lease.terms, slot, process.reporter, seq, reason)
                 self.vacating[key] = held
-                self.fleet.nodes[slot.node].attachments_version = seq
+                self.fleet.attachments_changed(slot.node, seq)
             else:
                 self._let_go(key, slot, lease.terms, seq)
         whose = (lease.terms.digest, lease.secret, lease.reply)
@@ -83,7 +83,7 @@ class PoolState:
         eviction = Eviction(d["seq"], d["reason"], d["detail"], d["end_at"], d["for_id"])
         lease = self.leases[d["id"]] = self.leases[d["id"]]._replace(eviction=eviction)
         for process in lease.processes:
-            self.fleet.nodes[lease.slots[process.slot].node].attachments_version = d["seq"]
+            self.fleet.attachments_changed(lease.slots[process.slot].node, d["seq"])
 
     def _apply_attach(self, d: ledger.Attach) -> None:
         lease, process = self.leases[d["id"]], Process(d["slot"], d["reporter"], d["seq"])
@@ -99,14 +99,14 @@ class PoolState:
         self.leases[lease.id] = lease._replace(processes=tuple(processes))
 
     def _apply_refuse(self, d: ledger.Refuse) -> None:
-        self.fleet.node(d["node"]).attachments_version = d["seq"]
+        self.fleet.attachments_changed(d["node"], d["seq"])
 
     def _apply_free(self, d: ledger.Free) -> None:
         key = (d["token"], d["slot"])
         held = self.vacating.pop(key)
         node = self._let_go(key, held.slot, held.terms, d["seq"])
         del node.attached[key]
-        node.attachments_version = d["seq"]
+        self.fleet.attachments_changed(node.name, d["seq"])
         self.fleet.review(node)
 
     def _apply_capacity(self, d: ledger.Capacity) -> None:
@@ -136,6 +136,7 @@ class PoolState:
 
     def _apply_configure(self, d: ledger.Configured) -> None:
         self.settings = PoolSettings(**self.settings.model_dump(exclude_unset=True) | d["settings"])
+        self._forget_oldest()
 
     def _apply_held(self, d: ledger.Held) -> None:
         key, slot = (d["token"], d["slot"]), slot_from_record(d["held"])
@@ -172,10 +173,13 @@ class PoolState:
 
     def _attach(self, node: Node, key: SlotKey, reporter: str, seq: int) -> None:
         node.attached[key] = reporter
-        node.attachments_version = seq
+        self.fleet.attachments_changed(node.name, seq)
         self.fleet.review(node)
 
     def _remember(self, request_id: str, closed: Closed) -> None:
         self.closed[request_id] = closed
+        self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
         while len(self.closed) > self.settings.remembered_ids:
             self.closed.popitem(last=False)

@@ -1,0 +1,79 @@
+import datetime
+import math
+import time
+from typing import Annotated
+
+import typer
+
+from slotbus.cli import options
+from slotbus.cli.output import print_json, print_table
+from slotbus.cli.request_options import parse_duration
+from slotbus.cli.verbs.look import Node, Owner, Tenant
+
+app = typer.Typer()
+
+
+def _moment(text: str) -> float:
+    try:
+        return datetime.datetime.fromisoformat(text.strip()).timestamp()
+    except (ValueError, OverflowError):
+        pass
+    try:
+        return time.time() - parse_duration(text)
+    except typer.BadParameter:
+        problem = f"{text!r} is neither a time such as 2026-03-01T08:00 nor an age such as 12h"
+        raise typer.BadParameter(problem) from None
+
+
+@app.command(rich_help_panel=options.LOOK)
+def history(
+    since: Annotated[
+        float | None,
+        typer.Option(parser=_moment, metavar="WHEN", help="A date or time, or an age such as 7d."),
+    ] = None,
+    until: Annotated[
+        float | None, typer.Option(parser=_moment, metavar="WHEN", help="Likewise.")
+    ] = None,
+    tenant: Tenant = None,
+    owner: Owner = None,
+    node: Node = None,
+    limit: Annotated[
+        int, typer.Option(min=0, help="List this many, the newest. GPU-hours count them all.")
+    ] = 1000,
+    as_json: options.Json = False,
+    kafka: options.Kafka = None,
+    prefix: options.Prefix = None,
+    config: options.Config = None,
+) -> None:
+    """Show who held what and when, and GPU-hours by tenant."""
+    from slotbus.cli.looking import local_time, places, with_bus
+    from slotbus.ledger.history import HistoryQuery, read_history
+
+    window = (-math.inf if since is None else since, math.inf if until is None else until)
+    if window[0] > window[1]:
+        raise typer.BadParameter("--since is later than --until")
+    query = HistoryQuery(*window, tenant, owner, node, limit)
+    found = with_bus(kafka, prefix, lambda bus: read_history(bus, query))
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        [
+            lease["request_id"],
+            lease["owner"] or "-",
+            lease["tenant"] or "-",
+            places(lease["slots"]),
+            local_time(lease["granted_at"]),
+            local_time(lease["ended_at"]),
+            lease["reason"] or "still held",
+        ]
+        for lease in found["leases"]
+    ]
+    print_table(["LEASE", "OWNER", "TENANT", "WHERE", "FROM", "TO", "END"], rows)
+    if found["count"] > len(rows):
+        print(f"These are the newest {len(rows):,} of {found['count']:,}; --limit shows more.")
+    print()
+    totals = [[t["tenant"] or "-", t["leases"], f"{t['gpu_hours']:.3f}"] for t in found["tenants"]]
+    print_table(["TENANT", "LEASES", "GPU-HOURS"], totals)
+    if found["complete_from"] is not None:
+        print(f"Leases that ended before {local_time(found['complete_from'])} have been trimmed.")

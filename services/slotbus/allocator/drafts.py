@@ -1,0 +1,80 @@
+"""Decisions and answers that wait for a batch to carry them."""
+
+from collections import deque
+from collections.abc import Mapping
+
+import msgpack
+
+from slotbus.bus import Envelope
+from slotbus.core.journal import Journal
+from slotbus.messages import topics
+from slotbus.messages.ledger import Offsets
+from slotbus.messages.limits import BATCH_BYTES
+
+_MOST_ANSWERS = 10_000
+
+
+class Draft:
+    """One batch to be, and what may be announced once it stands."""
+
+    def __init__(self, handled: Offsets) -> None:
+        self.decisions: list[bytes] = []
+        self.size = 0
+        self.envelopes: list[Envelope] = []
+        self.handled = dict(handled)  # the inputs whose decisions and answers are all in by here
+        self.grants = 0
+        self.first_input_ms: int | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.decisions or self.envelopes)
+
+
+class Drafts:
+    """A draft closes at BATCH_BYTES, and the rest carries over to the next."""
+
+    def __init__(self, handled: Offsets, partition_counts: Mapping[str, int]) -> None:
+        self._drafts = deque([Draft(handled)])
+        self._reply_partitions = partition_counts[topics.MATCHES]
+        self._pack = msgpack.Packer().pack
+
+    @property
+    def open(self) -> Draft:
+        return self._drafts[-1]
+
+    def __len__(self) -> int:
+        return len(self._drafts)
+
+    def has_content(self) -> bool:
+        return not self._drafts[0].is_empty
+
+    def collect(self, journal: Journal) -> None:
+        """An answer goes after its decision, so never into an earlier batch."""
+        draft, pack = self._drafts[-1], self._pack
+        for decision in journal.decisions:
+            packed = pack(decision)
+            if draft.size + len(packed) > BATCH_BYTES and draft.decisions:
+                draft = self._begin_next()
+            draft.decisions.append(packed)
+            draft.size += len(packed)
+            draft.grants += decision["op"] == "grant"
+        if len(draft.envelopes) >= _MOST_ANSWERS:
+            draft = self._begin_next()
+        for partition, answer in journal.answers:
+            if not 0 <= partition < self._reply_partitions:
+                partition = 0
+            key = answer["request_id"].encode()
+            draft.envelopes.append((topics.MATCHES, partition, key, pack(answer)))
+        journal.decisions.clear()
+        journal.answers.clear()
+
+    def take(self) -> tuple[Draft, bool]:
+        """The oldest draft, and whether it holds the last decision made so far."""
+        is_last = len(self._drafts) == 1
+        if is_last:
+            self._begin_next()
+        return self._drafts.popleft(), is_last
+
+    def _begin_next(self) -> Draft:
+        self._drafts.append(Draft(self._drafts[-1].handled))
+        return self._drafts[-1]

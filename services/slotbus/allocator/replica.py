@@ -1,0 +1,246 @@
+"""One allocator's part in the ledger protocol, with no I/O.
+
+The driver appends what `next_write` gives. If `on_ack` does not settle it, or the write failed,
+the driver feeds `on_ledger` from `chain.next_offset` to the log's end, and sends the same bytes
+again if `in_flight` is still set. A second copy is void, so that is always safe.
+"""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from slotbus.allocator.drafts import Draft
+from slotbus.allocator.leader import INPUTS, Leader
+from slotbus.core.journal import Clock
+from slotbus.ledger import Follower, LedgerError
+from slotbus.ledger.chain import RESTORE, Tip
+from slotbus.ledger.encoding import with_decisions
+from slotbus.ledger.mirror import observe
+from slotbus.ledger.snapshot import Snapshot
+from slotbus.ledger.store import lost_ledger
+from slotbus.ledger.table_feed import TableEvent
+from slotbus.messages import NodeRow
+from slotbus.messages.ledger import Batch
+
+KEEP_ALIVE_S = 0.3
+PATIENCE_S = (1.3, 1.8)
+GAP_S = 3.0
+STALL_S = 5.0
+_MOST_UNANNOUNCED = 16
+_SLOW_ACK_S = 1.0
+# Beyond any token that was granted and lost without a node hearing of it.
+_LOSS_MARGIN = 10**9
+
+
+class DeposedError(Exception):
+    """Another leader's batch stands. This state holds decisions that never will, so drop it."""
+
+
+@dataclass(frozen=True)
+class ReplicaConfig:
+    name: str
+    partition_counts: Mapping[str, int]
+    new_id: Callable[[], str]
+    uniform: Callable[[float, float], float]
+    pool_settings: Mapping[str, Any] = field(default_factory=dict)
+    accept_data_loss: bool = False
+
+
+class Write(NamedTuple):
+    batch: Batch  # its header; the decisions are in `raw`
+    raw: bytes
+    draft: Draft | None  # None for a bid
+    sent_at: float
+    snapshot: Snapshot | None = None
+    proves_loss: LedgerError | None = None
+
+
+class Announcement(NamedTuple):
+    """What to send, now that the batch `tip` stands."""
+
+    tip: Tip
+    ledger_bytes: int
+    draft: Draft
+    snapshot: Snapshot | None
+    stood_at: float
+
+
+class Replica:
+    def __init__(self, follower: Follower, config: ReplicaConfig, now: float) -> None:
+        self.follower, self.chain, self.state = follower, follower.chain, follower.state
+        self.leader: Leader | None = None
+        self.in_flight: Write | None = None
+        self.announcements: deque[Announcement] = deque()
+        self.wants_snapshot = False
+        self._config = config
+        self._stood_at = now
+        self._patience_s = config.uniform(*PATIENCE_S)
+        self._announced = (0, self.chain.tip.announced_offsets)
+        self._wall_less_now: float | None = None
+        self._suspicion: LedgerError | None = None
+
+    # Standing by
+
+    def on_ledger(self, offset: int, time_ms: int, raw: bytes | None, now: float) -> None:
+        batch = self.chain.judge(offset, raw)
+        if batch is None:
+            return
+        if self.in_flight is not None and batch["id"] == self.in_flight.batch["id"]:
+            self._stands(self.in_flight, offset, time_ms, now)
+        elif self.leader is not None:
+            raise DeposedError(batch["leader"])
+        else:
+            self.follower.apply(batch, offset, time_ms, len(raw or b""))
+            self.in_flight, self._stood_at = None, now
+
+    def on_table(self, event: TableEvent) -> None:
+        if self.leader is None:
+            observe(self.state, event)
+            return
+        if isinstance(event, NodeRow) and max(event.applied, event.assigned) > self.state.seq:
+            self._suspect(self.leader, event.node, max(event.applied, event.assigned))
+        if self._suspicion is None:
+            self.leader.on_table(event)
+
+    def is_impatient(self, now: float) -> bool:
+        tip = self.chain.tip
+        return tip.id is None or tip.resigns or now - self._stood_at > self._patience_s
+
+    def newest_heard_of(self) -> tuple[int, str]:
+        """The newest decision that any row reflects, and that row's node."""
+        sightings = ((node.sighting, name) for name, node in self.state.fleet.nodes.items())
+        return max(((max(s.applied, s.assigned), name) for s, name in sightings), default=(0, ""))
+
+    def bid(self, now: float, heard_of: tuple[int, str]) -> bytes:
+        """Call it at the log's end, with `newest_heard_of` from before that end was fetched."""
+        seq, node = heard_of
+        if seq > self.state.seq and not self._config.accept_data_loss:
+            raise self._loss(node, seq)
+        tip = self.chain.tip
+        self._announced = (tip.announced, tip.announced_offsets)
+        self._patience_s = self._config.uniform(*PATIENCE_S)
+        batch = self._header(tip.offsets)
+        self.in_flight = Write(batch, with_decisions(batch, []), None, now)
+        return self.in_flight.raw
+
+    # Leading
+
+    def clock(self, now: float) -> Clock:
+        return Clock(now, now + (self._wall_less_now or 0.0))
+
+    def work(self, now: float) -> bool:
+        if self.leader is None or self._suspicion is not None:
+            return False
+        # While nothing stands, holders cannot have been answered, so none may expire.
+        return self.leader.work(self.clock(now), may_expire=now - self._stood_at < GAP_S)
+
+    def stalled(self, now: float) -> str | None:
+        """What keeps the leader from writing, so that a standby with better luck takes over."""
+        if self.announcements and now - self.announcements[0].stood_at > STALL_S:
+            return "announcing"
+        leader = self.leader
+        if leader and not leader.inputs and now - leader.inputs_moved_at > STALL_S:
+            return "reading requests"
+        return None
+
+    def next_write(self, now: float) -> bytes | None:
+        leader = self.leader
+        if leader is None or self.in_flight is not None:
+            return None
+        if self._suspicion is not None:
+            # Either a newer leader wrote what the row has heard of, or the ledger lost it.
+            batch = self._header(self.chain.tip.offsets)
+            self.in_flight = Write(
+                batch, with_decisions(batch, []), None, now, None, self._suspicion
+            )
+            return self.in_flight.raw
+        if self.stalled(now) or len(self.announcements) >= _MOST_UNANNOUNCED:
+            return None
+        if not leader.has_news() and now - self._stood_at < KEEP_ALIVE_S:
+            return None
+        draft, is_last = leader.take_draft(now)
+        offsets = {topic: max(draft.handled[topic], leader.decided[topic]) for topic in INPUTS}
+        batch, snapshot = self._header(offsets), None
+        if self.wants_snapshot and is_last and offsets == draft.handled:
+            snapshot, self.wants_snapshot = Snapshot(self.state, batch["id"]), False
+        self.in_flight = Write(batch, with_decisions(batch, draft.decisions), draft, now, snapshot)
+        return self.in_flight.raw
+
+    def resignation(self) -> bytes | None:
+        """A last batch that spares the standby its wait. It is void if one in flight stands."""
+        if self.leader is None or self._suspicion is not None:
+            return None
+        return with_decisions({**self._header(self.chain.tip.offsets), "resigns": True}, [])
+
+    def on_ack(self, offset: int, time_ms: int, now: float) -> bool:
+        """Whether the offset alone shows that the batch in flight stands."""
+        expected = self.chain.next_offset
+        if offset < expected:
+            raise lost_ledger(f"a write landed at offset {offset}, and it had reached {expected}")
+        if offset > expected or self.in_flight is None:
+            return False
+        self._stands(self.in_flight, offset, time_ms, now)
+        return True
+
+    def on_announced(self) -> Announcement:
+        """Kafka has acknowledged all of the oldest announcement."""
+        announcement = self.announcements.popleft()
+        self._announced = (announcement.tip.number, announcement.draft.handled)
+        return announcement
+
+    def _stands(self, write: Write, offset: int, time_ms: int, now: float) -> None:
+        if write.proves_loss is not None:
+            raise write.proves_loss
+        self.in_flight = None
+        self.chain.extend(write.batch, offset, time_ms, len(write.raw))
+        if self._wall_less_now is None or now - write.sent_at < _SLOW_ACK_S:
+            self._wall_less_now = time_ms / 1000 - (write.sent_at + now) / 2
+        if self.leader is None:
+            self.leader = self._take_over(now)
+        elif now - self._stood_at > GAP_S:
+            self.leader.core.on_time(self.clock(now))
+            self.leader.journal.restart_ttls()
+        self._stood_at = now
+        draft = write.draft or self.leader.inheritance
+        self.announcements.append(
+            Announcement(self.chain.tip, self.chain.size, draft, write.snapshot, now)
+        )
+
+    def _take_over(self, now: float) -> Leader:
+        config = self._config
+        leader = Leader(
+            self.follower, self.clock(now), config.partition_counts, config.pool_settings
+        )
+        seq, node = self.newest_heard_of()
+        if seq > self.state.seq:
+            self._suspect(leader, node, seq)
+        return leader
+
+    def _suspect(self, leader: Leader, node: str, seq: int) -> None:
+        if self._config.accept_data_loss:
+            leader.journal.decide({"op": "skip", "seq": seq + _LOSS_MARGIN})
+        elif self._suspicion is None:
+            self._suspicion = self._loss(node, seq)
+
+    def _loss(self, node: str, seq: int) -> LedgerError:
+        return LedgerError(
+            f"the ledger has lost data or was recreated: node {node} has seen decision {seq}, and "
+            f"the ledger ends at {self.state.seq}. {RESTORE}. To go on without the lost leases, "
+            "whose jobs are then stopped, start once with --accept-data-loss"
+        )
+
+    def _header(self, offsets: dict[str, int]) -> Batch:
+        tip = self.chain.tip
+        return {
+            "v": 1,
+            "type": "batch",
+            "number": tip.number + 1,
+            "id": self._config.new_id(),
+            "parent": tip.id,
+            "leader": self._config.name,
+            "offsets": offsets,
+            "announced": self._announced[0],
+            "announced_offsets": self._announced[1],
+            "decisions": [],
+        }

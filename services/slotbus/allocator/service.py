@@ -1,0 +1,161 @@
+"""The allocator process: load the ledger, stand by, lead, and begin again if deposed."""
+
+import asyncio
+import gc
+import os
+import random
+import secrets
+import socket
+import time
+
+from slotbus.allocator.appender import Appender
+from slotbus.allocator.leader import Leader
+from slotbus.allocator.leading import Leading
+from slotbus.allocator.metrics import Metrics
+from slotbus.allocator.replica import DeposedError, Replica, ReplicaConfig
+from slotbus.allocator.settings import AllocatorSettings
+from slotbus.bus import Bus, BusSettings, OffsetGoneError, Reader, Record, persistently
+from slotbus.bus.topic_specs import SPECS
+from slotbus.core.state import PoolState
+from slotbus.ledger import store
+from slotbus.ledger.table_feed import TableEvent, TableFeed
+from slotbus.messages import MessageError, topics
+from slotbus.runtime.logs import get_logger
+from slotbus.runtime.service import first_cause
+from slotbus.runtime.vitals import Vitals
+
+_NEEDED = [name for name in SPECS if name not in (topics.HEARTBEATS, topics.TABLE_CHANGELOG)]
+_PROGRESS_WITHIN_S = 15.0
+
+log = get_logger()
+
+
+async def serve(bus_settings: BusSettings, settings: AllocatorSettings, vitals: Vitals) -> None:
+    # The state is a million long-lived objects with no cycles, and a full pass stops all grants.
+    gc.set_threshold(20_000, 20, 500)
+    metrics = Metrics(vitals.registry)
+    async with Bus(bus_settings) as bus:
+        await bus.ensure_topics(*_NEEDED)
+        partition_counts = bus.partition_counts
+    config = ReplicaConfig(
+        name=f"{socket.gethostname()}:{os.getpid()}",
+        partition_counts=partition_counts,
+        new_id=lambda: secrets.token_hex(8),
+        uniform=random.uniform,
+        pool_settings=settings.pool_settings(),
+        accept_data_loss=settings.accept_data_loss,
+    )
+    while True:
+        try:
+            async with Bus(bus_settings) as bus:
+                bus.partition_counts = partition_counts
+                await _Life(bus, config, settings, vitals, metrics).run()
+        except Exception as error:
+            cause = first_cause(error)
+            if isinstance(cause, DeposedError):
+                log.warning("deposed", by=str(cause))
+            elif isinstance(cause, OffsetGoneError):
+                log.warning("the ledger moved on; loading it again", cause=str(cause))
+            else:
+                raise
+        finally:
+            vitals.ready = False
+            metrics.leader.set(0)
+        gc.collect()
+
+
+class _Life:
+    """One state, from loading it to dropping it."""
+
+    def __init__(
+        self,
+        bus: Bus,
+        config: ReplicaConfig,
+        settings: AllocatorSettings,
+        vitals: Vitals,
+        metrics: Metrics,
+    ) -> None:
+        self._bus, self._config, self._settings = bus, config, settings
+        self._vitals, self._metrics = vitals, metrics
+        self._leading: Leading | None = None
+
+    async def run(self) -> None:
+        self._vitals.progress("on the ledger", within_s=120)
+        follower = await persistently(lambda: store.restore(self._bus, PoolState()))
+        replica = Replica(follower, self._config, time.monotonic())
+        table = TableFeed(
+            self._bus,
+            lambda event: self._on_table(replica, event),
+            lambda record, error: _on_unreadable_row(replica, record, error),
+        )
+        ledger = self._bus.reader({store.LEDGER: replica.chain.next_offset})
+        appender = Appender(self._bus, replica)
+        await persistently(lambda: self._catch_up(replica, ledger))
+        await persistently(table.catch_up)
+        await persistently(appender.connect)
+        self._vitals.ready = True
+        log.info("ready", name=self._config.name, leases=len(replica.state.leases))
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(table.follow())
+                leader = await self._stand_by(replica, ledger, appender)
+                await self._lead(replica, leader, appender)
+        except asyncio.CancelledError:
+            await appender.resign()
+            raise
+
+    async def _stand_by(self, replica: Replica, ledger: Reader, appender: Appender) -> Leader:
+        while replica.leader is None:
+            if replica.is_impatient(time.monotonic()):
+                heard_of, tip = replica.newest_heard_of(), replica.chain.tip
+                await persistently(lambda: self._catch_up(replica, ledger))
+                if replica.chain.tip is tip:
+                    await appender.append(replica.bid(time.monotonic(), heard_of))
+                    await ledger.seek({store.LEDGER: replica.chain.next_offset})
+                    continue
+            polled = await persistently(lambda: ledger.poll(0.05))
+            self._feed(replica, polled.get(store.LEDGER, []))
+        await self._bus.discard(ledger)
+        return replica.leader
+
+    async def _lead(self, replica: Replica, leader: Leader, appender: Appender) -> None:
+        metrics = self._metrics
+        metrics.leader.set(1)
+        metrics.takeovers.inc()
+        log.info("leading", name=self._config.name, batch=replica.chain.tip.number)
+        self._leading = Leading(self._bus, replica, leader, self._settings, self._vitals, metrics)
+        await self._leading.run(appender)
+
+    async def _catch_up(self, replica: Replica, ledger: Reader) -> None:
+        bus, position = self._bus, replica.chain.next_offset
+        # Fetched first: whatever these hold was announced after a batch stood.
+        announced = await bus.end_offsets(bus.partitions(topics.MATCHES)) if not position else {}
+        ends = await bus.end_offsets([store.LEDGER])
+        if ends[store.LEDGER] < position:
+            raise store.lost_ledger(f"it ends at offset {ends[store.LEDGER]}, and had {position}")
+        if any(announced.values()) and not ends[store.LEDGER]:
+            self._refuse_empty_ledger()
+        async for polled in ledger.until(ends):
+            self._feed(replica, polled[store.LEDGER])
+
+    def _refuse_empty_ledger(self) -> None:
+        if not self._settings.accept_data_loss:
+            raise store.lost_ledger(
+                "it is empty, yet this pool has answered requests before. To go on without the "
+                "lost leases, whose jobs are then stopped, start once with --accept-data-loss"
+            )
+
+    def _feed(self, replica: Replica, records: list[Record]) -> None:
+        for record in records:
+            replica.on_ledger(record.offset, record.timestamp, record.value, time.monotonic())
+            self._vitals.progress("on the ledger", _PROGRESS_WITHIN_S)
+
+    def _on_table(self, replica: Replica, event: TableEvent) -> None:
+        replica.on_table(event)
+        if self._leading is not None:
+            self._leading.may_decide.set()
+
+
+def _on_unreadable_row(replica: Replica, record: Record, error: MessageError) -> None:
+    if replica.leader is not None:
+        replica.leader.on_unreadable(topics.SLOT_TABLE, record, error)

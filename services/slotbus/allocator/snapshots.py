@@ -1,0 +1,94 @@
+"""Writing snapshots between batches, and trimming the ledger behind them."""
+
+import asyncio
+import time
+
+from slotbus.allocator.metrics import Metrics
+from slotbus.allocator.replica import Announcement, Replica
+from slotbus.allocator.settings import AllocatorSettings
+from slotbus.bus import Bus, BusError, admin, persistently
+from slotbus.ledger import store
+from slotbus.ledger.snapshot import Snapshot, oldest_to_keep
+from slotbus.messages import pack, topics
+from slotbus.messages.ledger import SnapshotManifest
+from slotbus.runtime.logs import get_logger
+
+_CHECK_EVERY_S = 0.5
+# Snapshots take at most about a tenth of a busy leader's time.
+_REST_FACTOR = 10
+
+log = get_logger()
+
+
+class Snapshots:
+    def __init__(
+        self, bus: Bus, replica: Replica, settings: AllocatorSettings, metrics: Metrics
+    ) -> None:
+        self._bus, self._replica, self._settings, self._metrics = bus, replica, settings, metrics
+        self._announced: asyncio.Queue[tuple[Snapshot, Announcement]] = asyncio.Queue()
+
+    def on_announced(self, announcement: Announcement) -> None:
+        if announcement.snapshot is not None:
+            self._announced.put_nowait((announcement.snapshot, announcement))
+
+    async def run(self) -> None:
+        manifests = await persistently(self._manifests)
+        due_at = (
+            manifests[-1][1]["ledger_bytes"] if manifests else 0
+        ) + self._settings.snapshot_every
+        while True:
+            while self._replica.chain.size < due_at:  # noqa: ASYNC110 (half a second is nothing here)
+                await asyncio.sleep(_CHECK_EVERY_S)
+            self._replica.wants_snapshot = True
+            snapshot, announcement = await self._announced.get()
+            began = time.monotonic()
+            try:
+                await self._store(snapshot, announcement)
+                # Replaying a ledger as long as the snapshot takes about as long as loading it.
+                due_at = announcement.ledger_bytes + max(
+                    self._settings.snapshot_every, snapshot.size
+                )
+                await self._trim()
+            except BusError as error:
+                log.warning("snapshot or trim failed; will try again", cause=str(error))
+            await asyncio.sleep(min(_REST_FACTOR * (time.monotonic() - began), 60) + _CHECK_EVERY_S)
+
+    async def _manifests(self) -> list[tuple[int, SnapshotManifest]]:
+        return await store.read_manifests(self._bus)
+
+    async def _store(self, snapshot: Snapshot, announcement: Announcement) -> None:
+        writer = self._bus.writer()
+        try:
+            offsets = [
+                (
+                    await writer.send(topics.SNAPSHOTS, raw, key=key, partition=store.SLICES[1])
+                ).offset
+                for key, raw in snapshot.slices()
+            ]
+            tip = announcement.tip
+            manifest = snapshot.manifest(tip, announcement.ledger_bytes, offsets[0], offsets[-1])
+            if await store.read_slices(self._bus, manifest, keep=False) is None:
+                raise BusError("the snapshot did not read back as it was written")
+            await writer.send(topics.SNAPSHOTS, pack(manifest), partition=store.MANIFESTS[1])
+        finally:
+            await self._bus.discard(writer)
+        self._metrics.snapshots.inc()
+        log.info("snapshot written", batch=tip.number, bytes=snapshot.size)
+
+    async def _trim(self) -> None:
+        listed = await self._manifests()
+        manifests = [manifest for _, manifest in listed]
+        oldest = oldest_to_keep(manifests, self._settings.history) if manifests else None
+        if oldest is None:
+            return
+        kept = [(at, manifest) for at, manifest in listed if manifest["number"] >= oldest["number"]]
+        # The ledger goes first: a snapshot with no ledger after it is passed over by readers.
+        await admin.delete_before(self._bus.settings, {store.LEDGER: oldest["ledger_offset"]})
+        await admin.delete_before(
+            self._bus.settings,
+            {
+                store.MANIFESTS: min(at for at, _ in kept),
+                store.SLICES: min(manifest["first_offset"] for _, manifest in kept),
+            },
+        )
+        log.info("ledger trimmed", before_batch=oldest["number"])

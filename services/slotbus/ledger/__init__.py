@@ -1,0 +1,7 @@
+"""Following the ledger: which batches stand, and the state that they build."""
+
+from slotbus.ledger.chain import Chain, LedgerError
+from slotbus.ledger.follower import Follower
+from slotbus.ledger.mirror import Mirror
+
+__all__ = ["Chain", "Follower", "LedgerError", "Mirror"]

@@ -1,0 +1,116 @@
+"""Reading snapshots and the ledger from Kafka."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import AsyncIterator
+
+from slotbus.bus import Bus, OffsetGoneError, Partition, Record
+from slotbus.core.state import PoolState
+from slotbus.ledger.chain import RESTORE, LedgerError, newer_format
+from slotbus.ledger.follower import Follower
+from slotbus.ledger.snapshot import SliceCheck, apply_slice, chain_at
+from slotbus.messages import MessageError, NewerFormatError, topics, unpack
+from slotbus.messages.ledger import SnapshotManifest, decode_manifest
+
+LEDGER: Partition = (topics.LEDGER, 0)
+SLICES: Partition = (topics.SNAPSHOTS, topics.SLICES_PARTITION)
+MANIFESTS: Partition = (topics.SNAPSHOTS, topics.MANIFESTS_PARTITION)
+
+
+async def read_range(bus: Bus, partition: Partition, start: int, end: int) -> AsyncIterator[Record]:
+    if start >= end:
+        return
+    reader = bus.reader({partition: start})
+    try:
+        async for polled in reader.until({partition: end}):
+            for record in polled[partition]:
+                if record.offset < end:
+                    yield record
+    finally:
+        await bus.discard(reader)
+
+
+async def read_manifests(bus: Bus) -> list[tuple[int, SnapshotManifest]]:
+    """With their offsets, from the oldest batch to the newest."""
+    start, end = await bus.start_offsets([MANIFESTS]), await bus.end_offsets([MANIFESTS])
+    found = {}
+    async for record in read_range(bus, MANIFESTS, start[MANIFESTS], end[MANIFESTS]):
+        try:
+            manifest = decode_manifest(record.value)
+        except NewerFormatError as error:
+            raise newer_format("a snapshot", error) from None
+        except MessageError:
+            continue
+        found[manifest["number"]] = (record.offset, manifest)
+    return [found[number] for number in sorted(found)]
+
+
+async def read_slices(bus: Bus, manifest: SnapshotManifest, *, keep: bool) -> list[bytes] | None:
+    """None if the snapshot is not whole. Without `keep` it is only checked."""
+    check, slices = SliceCheck(manifest), []
+    with contextlib.suppress(OffsetGoneError):
+        span = (manifest["first_offset"], manifest["last_offset"] + 1)
+        async for record in read_range(bus, SLICES, *span):
+            if record.value and check.is_next(record.key, record.value) and keep:
+                slices.append(record.value)
+    return slices if check.is_whole() else None
+
+
+async def restore(bus: Bus, state: PoolState, *, before: float = math.inf) -> Follower:
+    """A follower at the newest snapshot from `before` that time, or as near as the ledger reaches.
+
+    OffsetGoneError, here or later, means that the leader trimmed meanwhile: begin again.
+    """
+    manifests = [manifest for _, manifest in await read_manifests(bus)]
+    start = (await bus.start_offsets([LEDGER]))[LEDGER]
+    end = (await bus.end_offsets([LEDGER]))[LEDGER]
+    if manifests and manifests[-1]["ledger_offset"] >= end:
+        raise lost_ledger(f"it ends at offset {end}, before its newest snapshot")
+    usable = [manifest for manifest in manifests if manifest["ledger_offset"] >= start]
+    earlier = [manifest for manifest in reversed(usable) if manifest["at"] <= before]
+    later = [manifest for manifest in usable if start and manifest["at"] > before]
+    for manifest in earlier + later:
+        if (slices := await read_slices(bus, manifest, keep=True)) is not None:
+            await _check_anchor(bus, manifest)
+            await _apply(state, slices)
+            return Follower(state, chain_at(manifest))
+    if not start:
+        return Follower(state)
+    if (await bus.start_offsets([LEDGER]))[LEDGER] != start:
+        raise OffsetGoneError(*LEDGER, start)
+    raise LedgerError(
+        f"the ledger has a gap: it begins at offset {start}, and no whole snapshot covers what "
+        f"came before. {RESTORE}"
+    )
+
+
+async def records_to_end(bus: Bus, offset: int) -> AsyncIterator[Record]:
+    end = (await bus.end_offsets([LEDGER]))[LEDGER]
+    if end < offset:
+        raise lost_ledger(f"it ends at offset {end}, and had reached {offset}")
+    async for record in read_range(bus, LEDGER, offset, end):
+        yield record
+
+
+def lost_ledger(evidence: str) -> LedgerError:
+    return LedgerError(f"the ledger has lost data or was recreated: {evidence}. {RESTORE}")
+
+
+async def _check_anchor(bus: Bus, manifest: SnapshotManifest) -> None:
+    offset, batch_id = manifest["ledger_offset"], None
+    async for record in read_range(bus, LEDGER, offset, offset + 1):
+        with contextlib.suppress(MessageError):
+            batch_id = unpack(record.value).get("id")
+    if batch_id != manifest["snapshot"]:
+        raise lost_ledger(f"offset {offset} is not the batch that a snapshot names")
+
+
+async def _apply(state: PoolState, slices: list[bytes]) -> None:
+    slices.reverse()
+    while slices:
+        try:
+            apply_slice(state, slices.pop())
+        except NewerFormatError as error:
+            raise newer_format("a snapshot", error) from None
+        await asyncio.sleep(0)

@@ -1,0 +1,69 @@
+"""Reading the slot table, which says what the ledger's nodes have and whether they live."""
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+
+from slotbus.bus import Bus, OffsetGoneError, Partition, Reader, Record, persistently
+from slotbus.messages import MessageError, NodeRow, Progress, decode_table_record, topics
+
+TableEvent = NodeRow | Progress | str
+"""A row, a partition's progress, or the name of a node whose row is gone."""
+
+_RECORDS_PER_TURN = 100
+
+
+class TableFeed:
+    def __init__(
+        self,
+        bus: Bus,
+        on_event: Callable[[TableEvent], None],
+        on_unreadable: Callable[[Record, MessageError], None] | None = None,
+    ) -> None:
+        self._bus, self._on_event, self._on_unreadable = bus, on_event, on_unreadable
+        self._reader: Reader | None = None
+
+    async def catch_up(self) -> None:
+        reader = await self._opened()
+        async for polled in reader.until():
+            await self._deliver(polled)
+
+    async def follow(self) -> None:
+        while True:
+            await persistently(self._poll)
+
+    async def close(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            await self._bus.discard(reader)
+
+    async def _poll(self) -> None:
+        try:
+            await self._deliver(await (await self._opened()).poll(1.0))
+        except OffsetGoneError:
+            # Rows carry versions, so reading them all again does no harm.
+            await self.close()
+
+    async def _opened(self) -> Reader:
+        if self._reader is None:
+            partitions = self._bus.partitions(topics.SLOT_TABLE)
+            self._reader = self._bus.reader(await self._bus.start_offsets(partitions))
+        return self._reader
+
+    async def _deliver(self, polled: Mapping[Partition, Sequence[Record]]) -> None:
+        for records in polled.values():
+            for count, record in enumerate(records, start=1):
+                try:
+                    event = table_event(record.key, record.value)
+                except MessageError as error:
+                    if self._on_unreadable:
+                        self._on_unreadable(record, error)
+                else:
+                    self._on_event(event)
+                if count % _RECORDS_PER_TURN == 0:
+                    await asyncio.sleep(0)
+
+
+def table_event(key: bytes | None, value: bytes | None) -> TableEvent:
+    if value is None:
+        return (key or b"").decode(errors="replace")
+    return decode_table_record(value)

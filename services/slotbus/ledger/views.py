@@ -1,0 +1,134 @@
+"""Leases, the queue and tenants as plain data, for the command line and the gateway."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from slotbus.core import replies
+from slotbus.core.leases import Lease, Vacating, Waiting
+from slotbus.core.slots import Slot, slot_record
+from slotbus.core.terms import Terms
+from slotbus.ledger.mirror import Mirror
+from slotbus.messages import DeviceUsage, Explanation
+from slotbus.resources import ResourceProfile
+
+View = dict[str, Any]
+Usage = Mapping[str, Mapping[str, DeviceUsage]]
+"""By node, then by device."""
+
+
+def lease_view(lease: Lease, wall: float, usage: Usage) -> View:
+    eviction = lease.eviction
+    return {
+        "request_id": lease.id,
+        "state": "attached" if lease.is_attached else "granted",
+        "token": lease.token,
+        **_terms_view(lease.terms),
+        "slots": [slot_record(slot) for slot in lease.slots],
+        "granted_at": round(lease.at, 3),
+        "age_s": _elapsed(lease.at, wall),
+        "waited_s": _elapsed(lease.asked_at, lease.at),
+        "idle_s": _idle_s(lease.slots, _elapsed(lease.at, wall), usage),
+        "ends_by": lease.ends_by,
+        "notice": eviction and {"reason": eviction.reason, "detail": eviction.detail},
+    }
+
+
+def vacating_view(token: int, held: Vacating) -> View:
+    return {
+        "request_id": held.id,
+        "state": "ending",
+        "token": token,
+        **_terms_view(held.terms),
+        "slots": [slot_record(held.slot)],
+        **dict.fromkeys(("granted_at", "age_s", "waited_s", "idle_s", "ends_by")),
+        "notice": {"reason": held.reason, "detail": "held until its processes are gone"},
+    }
+
+
+def lease_views(mirror: Mirror, usage: Usage) -> Iterator[View]:
+    for lease in mirror.state.leases.values():
+        yield lease_view(lease, mirror.wall, usage)
+    for (token, _), held in mirror.state.vacating.items():
+        yield vacating_view(token, held)
+
+
+def in_queue_order(mirror: Mirror) -> list[Waiting]:
+    """By priority, then arrival. Fair shares may reorder tenants within one priority."""
+    return sorted(mirror.state.line, key=lambda waiting: -waiting.terms.priority)
+
+
+def waiting_view(mirror: Mirror, waiting: Waiting) -> View:
+    outcome = mirror.scheduler.explain(waiting.terms, mirror.wall, waiting.id)
+    # If it fits, the grant is on its way.
+    why = outcome if isinstance(outcome, Explanation) else waiting
+    return {
+        "request_id": waiting.id,
+        "state": "queued",
+        **_terms_view(waiting.terms),
+        "queued_at": round(waiting.at, 3),
+        "waited_s": _elapsed(waiting.at, mirror.wall),
+        "reason": why.reason,
+        "detail": why.detail,
+    }
+
+
+def explain_view(mirror: Mirror, request_id: str) -> View | None:
+    """For a queued request, what a dry run would say; for any other, its present state."""
+    found = mirror.state.find(request_id)
+    if found is None:
+        return None
+    if not isinstance(found, Waiting):
+        answer = replies.present_state(request_id, found)
+        return answer | {"state": answer["type"]}
+    outcome = mirror.scheduler.explain(found.terms, mirror.wall, request_id)
+    waited_s = _elapsed(found.at, mirror.wall)
+    return replies.explained(request_id, outcome) | {"state": "queued", "waited_s": waited_s}
+
+
+def tenant_views(mirror: Mirror) -> list[View]:
+    tenants = mirror.state.tenants
+    names = sorted({*tenants.quotas, *(name for name in tenants.usage if name is not None)})
+    views = []
+    for name in names:
+        quota = tenants.quotas.get(name)
+        views.append(
+            {
+                "tenant": name,
+                "limit": quota["limit"] if quota else None,
+                "weight": quota["weight"] if quota else 1.0,
+                "borrow": bool(quota and quota["borrow"]),
+                "max_priority": quota["max_priority"] if quota else None,
+                "has_key": bool(quota and quota["key_hash"]),
+                "used": ResourceProfile.from_units(tenants.usage.get(name, {})).to_wire(),
+                "queued": mirror.state.line.count(name),
+            }
+        )
+    return views
+
+
+def _terms_view(terms: Terms) -> View:
+    return {
+        "count": terms.shape.count,
+        "tenant": terms.tenant,
+        "owner": terms.owner,
+        "priority": terms.priority,
+        "preemptible": terms.preemptible,
+        "ttl_s": terms.ttl_s,
+        **terms.record,
+    }
+
+
+def _elapsed(since: float, until: float) -> float:
+    return round(max(0.0, until - since), 3)
+
+
+def _idle_s(slots: Iterable[Slot], age_s: float, usage: Usage) -> int | None:
+    """How long all its cards have done nothing. Unknown utilisation is not idle."""
+    idle = []
+    for slot in slots:
+        for device in slot.devices:
+            seen = usage.get(slot.node, {}).get(device.id)
+            if seen is None or seen.idle_s is None:
+                return None
+            idle.append(seen.idle_s)
+    return min(*idle, int(age_s)) if idle else None
