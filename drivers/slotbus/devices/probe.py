@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from slotbus.devices.readings import Reading
-from slotbus.messages.inventory import DeviceState
+from slotbus.devices.readings import BlindError, Reading
 from slotbus.runtime.errors import ConfigError, SlotbusError
 
 
@@ -71,6 +70,8 @@ class Probe:
     def _next_outcome(self) -> Outcome:
         try:
             return Outcome(_with_vanished(self._look(), self._outcome.readings))
+        except BlindError as error:
+            return _failed(Outcome(self._outcome.readings or tuple(error.readings)), str(error))
         except SlotbusError as error:
             failed = _failed(self._outcome, str(error))
             return replace(failed, is_config_error=isinstance(error, ConfigError))
@@ -79,24 +80,17 @@ class Probe:
 
 
 def _failed(before: Outcome, cause: str) -> Outcome:
-    return Outcome(tuple(_unseen(one, "unknown", cause) for one in before.readings), cause)
-
-
-def _unseen(reading: Reading, state: DeviceState, reason: str) -> Reading:
-    blank = replace(reading, utilization=None, memory_used=None, temperature=None, processes=None)
-    if not reading.counts:
-        return blank
-    return replace(blank, state=state, reason=reason)
+    return Outcome(tuple(one.unseen("unknown", cause) for one in before.readings), cause)
 
 
 def _with_vanished(now: list[Reading], before: tuple[Reading, ...]) -> tuple[Reading, ...]:
     """A device that is no longer listed stays as lost, in its place, unless it was replaced."""
     ids, old_ids = {one.id for one in now}, {one.id for one in before}
     replaced = {one.index for one in now if one.id not in old_ids and one.index is not None}
-    answering = {one.id for one in now if one.state != "lost"}
+    answering = {one.id for one in now if one.state != "lost" and not one.is_silent}
     readings = list(now)
     for position, old in enumerate(before):
         if old.id in ids or old.index in replaced or old.parent in answering:
             continue
-        readings.insert(position, _unseen(old, "lost", "the driver no longer lists it"))
+        readings.insert(position, old.unseen("lost", "the driver no longer lists it"))
     return tuple(readings)

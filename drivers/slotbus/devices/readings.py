@@ -3,8 +3,8 @@
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Self
 
 from slotbus.devices.framework import DriverError, ExternalResourceDriver, ExternalResourceInfo
 from slotbus.messages.inventory import Api, DeviceState
@@ -19,10 +19,6 @@ _FIELD_KEYS = (
     *("id", "uuid", "index", "minor", "major", "model", "memory", "numa", "pci", "api"),
     *("state", "reason", "utilization"),
 )
-
-
-class NoDriverError(DriverError):
-    """The vendor's software is not installed, as opposed to broken."""
 
 
 class DeviceFile(NamedTuple):
@@ -67,16 +63,31 @@ class Reading:
     temperature: int | None = None
     processes: tuple[ProcessReading, ...] | None = None
     events: tuple[str, ...] = ()
+    is_silent: bool = False
+    """A MIG card that does not answer, so that the absence of its slices says nothing."""
 
     @property
     def counts(self) -> bool:
         return self.state != "unavailable"
+
+    def unseen(self, state: DeviceState, reason: str) -> Self:
+        """The same device with no measurements. One that never counted still does not."""
+        blank = replace(self, utilization=None, memory_used=None, temperature=None, processes=None)
+        return replace(blank, state=state, reason=reason) if self.counts else blank
 
     def info(self) -> ExternalResourceInfo:
         fields = {key: getattr(self, key) for key in ("id", "index", "minor", "pci", "numa")}
         fields |= {"model": self.model, "memory": self.memory, "kind": self.kind}
         fields["uuid"] = self.id if self.id.startswith(("GPU-", "MIG-")) else None
         return ExternalResourceInfo({**self.attributes, **fields, **self.properties})
+
+
+class BlindError(DriverError):
+    """The driver does not work, but the kernel still names these devices."""
+
+    def __init__(self, cause: str, readings: list[Reading]) -> None:
+        super().__init__(cause)
+        self.readings = readings
 
 
 class SurveyingDriver(ExternalResourceDriver):

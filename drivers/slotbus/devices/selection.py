@@ -1,7 +1,7 @@
 """Which of the devices that a driver found this node may offer."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from slotbus.devices.readings import Reading
@@ -37,8 +37,11 @@ class Selection:
     """Where the configuration asks for what the machine does not have."""
 
     def keep(self, wanted: Callable[[Reading], bool], why: str) -> None:
-        dropped = [reading for reading in self.readings if not wanted(reading)]
-        self.readings = [reading for reading in self.readings if wanted(reading)]
+        self.drop({reading.id for reading in self.readings if not wanted(reading)}, why)
+
+    def drop(self, ids: Container[str], why: str) -> None:
+        dropped = [reading for reading in self.readings if reading.id in ids]
+        self.readings = [reading for reading in self.readings if reading.id not in ids]
         if dropped:
             self.left_out.append(f"left out {', '.join(map(_label, dropped))}: {why}")
 
@@ -49,7 +52,7 @@ def parse_device_list(text: str, origin: str) -> list[Listed] | None:
         return None
     listed: list[Listed] = []
     for part in filter(None, (part.strip() for part in text.split(","))):
-        match = re.fullmatch(r"(\d{1,6})(?:\s*:\s*(\d{1,6}))?|([A-Za-z][\w./:-]{3,120})", part)
+        match = re.fullmatch(r"(\d{1,6})(?:\s*:\s*(\d{1,6}))?|([A-Za-z/][\w./:-]{0,120})", part)
         if not match:
             raise ConfigError(f"{origin}: {part!r} is not an index, index:minor or a UUID")
         item = Listed(match[3] or str(int(match[1])), int(match[2]) if match[2] else None)
@@ -128,9 +131,9 @@ def _keep_visible(
         visible = [reading for reading in found if reading.api == api]
         for variable in filter(environment.__contains__, variables):
             shown = _through_mask(visible, environment[variable], by_position=api == "rocm")
-            hidden = [reading for reading in visible if reading not in shown]
+            hidden = {reading.id for reading in visible} - {reading.id for reading in shown}
             why = f"outside {variable}={environment[variable]!r}"
-            selection.keep(lambda one, hidden=hidden: one not in hidden, why)  # type: ignore[misc]
+            selection.drop(hidden, why)
             visible = shown
 
 
@@ -155,7 +158,7 @@ def _keep_amount(selection: Selection, rules: Rules, amount: int) -> None:
             f"{rules.origin} asks for {amount} {rules.resource}, but the driver finds "
             f"{len(counted)}{because}"
         )
-    selection.keep(lambda one: one.id not in counted[amount:], f"only {amount} asked for")
+    selection.drop(counted[amount:], f"only {amount} asked for")
 
 
 def _is_model(reading: Reading, models: Sequence[str]) -> bool:

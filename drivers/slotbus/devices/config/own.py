@@ -45,7 +45,7 @@ def _apply_driver_flags(spec: NodeSpec, settings: MachineSettings) -> None:
         check_resource_name(name, "--driver")
         if name not in spec.drivers or spec.drivers[name].name != driver:
             spec.drivers[name] = DriverSpec(driver, origin="--driver")
-    gpu = spec.gpu_driver("settings")
+    gpu = spec.drivers.setdefault(GPU, DriverSpec())
     if settings.gpu_devices is not None:
         listed = settings.gpu_devices
         gpu.params["devices"] = listed if isinstance(listed, str) else ",".join(map(str, listed))

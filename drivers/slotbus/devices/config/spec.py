@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from slotbus.messages import ItemPool, limits
-from slotbus.resources import GPU, UNIT, ResourceError, parse_size
+from slotbus.resources import UNIT, ResourceError, parse_size
 from slotbus.runtime.errors import ConfigError
 
 
@@ -46,9 +46,6 @@ class NodeSpec:
             most = limits.MAX_DEVICES_PER_NODE
             raise ConfigError(f"{self.origins[name]}: a node has at most {most} of {name}")
         return count
-
-    def gpu_driver(self, origin: str) -> DriverSpec:
-        return self.drivers.setdefault(GPU, DriverSpec(origin=origin))
 
     def overlay(self, other: "NodeSpec") -> None:
         """Whatever `other` says about a resource replaces what was said before."""

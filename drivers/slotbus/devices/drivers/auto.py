@@ -1,16 +1,69 @@
-"""The default for `gpu`."""
+"""The default for `gpu`: whichever vendor's software is installed, or else logical devices."""
 
+import ctypes
+import itertools
+import os
+import shutil
 from collections.abc import Mapping
 
+from slotbus.devices.drivers import rocm_smi
+from slotbus.devices.drivers.static import StaticDriver
+from slotbus.devices.drivers.tools import Params
 from slotbus.devices.framework import ExternalResourceDriverFactory
 from slotbus.devices.readings import Reading, SurveyingDriver
+from slotbus.devices.selection import mask_entries
+
+
+def vendor_driver(params: Params) -> SurveyingDriver | None:
+    """Chosen by what is installed, not by what works: a broken driver is no missing one."""
+    has_amd_card = (params.root / "sys/class/kfd").exists()
+    has_nvidia_card = (params.root / "proc/driver/nvidia").exists()
+    if has_nvidia_card or not (has_amd_card and rocm_smi.find_tool()):
+        if _has_nvml():
+            from slotbus.devices.drivers.nvml import NvmlDriver
+
+            return NvmlDriver(params)
+        if shutil.which("nvidia-smi"):
+            from slotbus.devices.drivers.nvidia_smi import NvidiaSmiDriver
+
+            return NvidiaSmiDriver(params)
+    return rocm_smi.RocmSmiDriver(params) if rocm_smi.find_tool() else None
+
+
+def _has_nvml() -> bool:
+    try:
+        ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return False
+    return True
 
 
 class AutoDriver(SurveyingDriver):
+    def __init__(self, params: Params) -> None:
+        self._vendor = vendor_driver(params)
+        self._listed = params.text("devices", "auto")
+        self.interval_s = self._vendor.interval_s if self._vendor else None
+
     def survey(self, resource: str, amount: int | None) -> list[Reading]:
-        return [Reading(f"{resource}-{i}", index=i, kind="logical") for i in range(amount or 0)]
+        if self._vendor:
+            return self._vendor.survey(resource, amount)
+        if self._listed.strip().lower() != "auto":
+            return StaticDriver({"devices": self._listed}).survey(resource, amount)
+        return _logical(resource, amount or 0)
+
+
+def _logical(resource: str, count: int) -> list[Reading]:
+    """A job may reach real cards by these numbers, so they are the mask's where there is one."""
+    masked = mask_entries(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    others = (name for name in map(str, itertools.count()) if name not in masked)
+    return [
+        Reading(f"{resource}-{name}", index=int(name), kind="logical", api="cuda")
+        if name.isdecimal()
+        else Reading(name, kind="logical", api="cuda")
+        for name in itertools.islice(itertools.chain(masked, others), count)
+    ]
 
 
 class AutoDriverFactory(ExternalResourceDriverFactory):
     def create_external_resource_driver(self, config: Mapping[str, str]) -> AutoDriver:
-        return AutoDriver()
+        return AutoDriver(Params(config, "root", "xid-hold-s"))

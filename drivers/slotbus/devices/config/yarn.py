@@ -1,0 +1,142 @@
+"""A node from a NodeManager's `yarn-site.xml`."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+from xml.parsers import expat
+
+from slotbus.devices.config.spec import DriverSpec, Entries, Entry, NodeSpec, file_in
+from slotbus.devices.selection import parse_device_list
+from slotbus.resources import GPU, UNIT
+from slotbus.runtime.errors import ConfigError
+from slotbus.runtime.text_files import read_text
+
+_NODE = "yarn.nodemanager."
+_GPU_PLUGIN = f"{_NODE}resource-plugins.gpu."
+_ATTRIBUTES = f"{_NODE}node-attributes.provider"
+_MULTIPLES = {"": 1} | {
+    unit: base**power
+    for power, letter in enumerate("kMGTP", start=1)
+    for unit, base in ((letter, 1000), (f"{letter.upper()}i", 1024))
+}
+_MAX_SUBSTITUTIONS = 20
+
+
+def read_yarn(path: Path) -> NodeSpec:
+    path = file_in(path, "yarn-site.xml")
+    found = _properties(path)
+    beside = path.with_name("node-resources.xml")
+    if beside != path and beside.exists():
+        found += _properties(beside)
+    values = {entry.key: entry.text for entry in found}
+    entries = Entries([replace(entry, text=_expanded(entry.text, values)) for entry in found])
+    spec = NodeSpec()
+    for name, key, unit in (("cpu", "cpu-vcores", UNIT), ("memory", "memory-mb", 2**20)):
+        entry = entries.get(f"{_NODE}resource.{key}")
+        if entry and entry.integer(least=-1) != -1:  # -1 asks for the hardware's
+            spec.set_amount(name, entry.integer() * unit, entry.origin)
+    for name, entry in entries.under(f"{_NODE}resource-type.").items():
+        spec.set_amount(name.removeprefix("yarn.io/"), _quantity(entry) * UNIT, entry.origin)
+    _read_gpus(entries, spec)
+    if entry := entries.get(f"{_ATTRIBUTES}.configured-node-attributes"):
+        spec.attributes = _attributes(entry)
+    if (entry := entries.get(_ATTRIBUTES)) and entry.text != "config":
+        spec.notes.append(f"{entry.origin}: {entry.text} is not run; use --attributes")
+    return spec
+
+
+def _read_gpus(entries: Entries, spec: NodeSpec) -> None:
+    if blank := entries.blank(f"{_GPU_PLUGIN}allowed-gpu-devices"):
+        raise blank.error("it is empty; give auto, or a list such as 0:0,1:1")
+    allowed = entries.get(f"{_GPU_PLUGIN}allowed-gpu-devices")
+    listed = parse_device_list(allowed.text, allowed.origin) if allowed else None
+    if allowed and listed:
+        for item in (item for item in listed if item.minor is None):
+            raise allowed.error(f"{item} is not index:minor, such as 0:0")
+        spec.drivers[GPU] = DriverSpec("auto", {"devices": allowed.text}, allowed.origin)
+    elif tool := entries.get(f"{_GPU_PLUGIN}path-to-discovery-executables"):
+        program = Path(tool.text) / "nvidia-smi" if Path(tool.text).is_dir() else Path(tool.text)
+        if program.is_file():
+            spec.drivers[GPU] = DriverSpec("nvidia-smi", {"path": str(program)}, tool.origin)
+        else:  # YARN, too, looks in the usual places then
+            spec.notes.append(f"{tool.origin}: ignored, as {program} does not exist")
+
+
+def _quantity(entry: Entry) -> int:
+    match = re.fullmatch(r"(\d{1,18})\s*([A-Za-z]*)", entry.text, re.ASCII)
+    if not match or match[2] not in _MULTIPLES:
+        raise entry.error(f"{entry.text!r} is not an amount such as 4, 5G or 2Gi")
+    return int(match[1]) * _MULTIPLES[match[2]]
+
+
+def _attributes(entry: Entry) -> dict[str, str]:
+    attributes: dict[str, str] = {}
+    for triple in filter(None, (part.strip() for part in entry.text.split(":"))):
+        match = re.fullmatch(r"([A-Za-z\d][\w.-]*)\s*,\s*(?i:STRING)\s*,\s*([^,]*)", triple)
+        if not match:
+            raise entry.error(f"{triple!r} is not name,STRING,value")
+        if match[1] in attributes:
+            raise entry.error(f"{match[1]} is given twice")
+        attributes[match[1]] = match[2]
+    return attributes
+
+
+def _expanded(text: str, values: dict[str, str]) -> str:
+    """Hadoop's `${other.key}` and `${env.NAME:-default}`. What is not set stays as written."""
+
+    def value_of(match: re.Match[str]) -> str:
+        if variable := re.fullmatch(r"env\.(\w+)(?::?-(.*))?", match[1]):
+            return os.environ.get(variable[1]) or variable[2] or match[0]
+        return values.get(match[1], match[0])
+
+    for _ in range(_MAX_SUBSTITUTIONS):
+        if len(text) < 2**16:
+            text = re.sub(r"\$\{([^{}$\s]+)\}", value_of, text)
+    return text
+
+
+def _properties(path: Path) -> list[Entry]:
+    """Through expat, since ElementTree keeps no line numbers."""
+    parser = expat.ParserCreate()
+    entries: list[Entry] = []
+    open_tags: list[str] = []
+    fields: dict[str, str] = {}
+
+    def here() -> str:
+        return f"{path}:{parser.CurrentLineNumber}"
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        if not open_tags and tag != "configuration":
+            raise ConfigError(f"{here()}: a Hadoop file starts with <configuration>, not <{tag}>")
+        if tag.rpartition(":")[2] == "include":
+            raise ConfigError(f"{here()}: included files are not read; paste their properties in")
+        if tag == "property":
+            fields.clear()
+            fields.update(attributes, where=here())
+        elif tag == "value":
+            fields["where"] = here()
+        open_tags.append(tag)
+
+    def add_text(text: str) -> None:
+        if open_tags[-2:] in (["property", "name"], ["property", "value"]):
+            fields[open_tags[-1]] = fields.get(open_tags[-1], "") + text
+
+    def end(tag: str) -> None:
+        if open_tags.pop() == "property":
+            name, value = (fields.get(key, "").strip() for key in ("name", "value"))
+            entries.append(Entry(name, value, fields["where"]))
+
+    def refuse_entity(*_: object) -> None:
+        raise ConfigError(f"{here()}: XML entities are not read; write their values out")
+
+    parser.StartElementHandler, parser.EndElementHandler = start, end
+    parser.CharacterDataHandler, parser.EntityDeclHandler = add_text, refuse_entity
+    try:
+        # The text is decoded already, and blank lines may precede the declaration.
+        declaration = re.compile(r"<\?xml\s[^>]*\?>")
+        parser.Parse(declaration.sub(lambda m: "\n" * m[0].count("\n"), read_text(path), 1), True)
+    except expat.ExpatError as error:
+        cause = expat.ErrorString(error.code)
+        raise ConfigError(f"{path}:{error.lineno}: not valid XML: {cause}") from None
+    return entries

@@ -1,0 +1,153 @@
+"""NVIDIA cards through NVML."""
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import pynvml
+
+from slotbus.devices.drivers import nvidia
+from slotbus.devices.drivers import nvml_queries as queries
+from slotbus.devices.drivers.tools import Params
+from slotbus.devices.drivers.xids import XidLog
+from slotbus.devices.framework import DriverError, ExternalResourceDriverFactory
+from slotbus.devices.readings import BlindError, Reading, SurveyingDriver
+
+_MAX_EVENTS_PER_LOOK = 1000
+_DRIVER_FAULTS = {
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "driver/library version mismatch: the kernel module and libnvidia-ml differ"
+    ),
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "libnvidia-ml.so.1 is not installed",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA kernel module is not loaded",
+    pynvml.NVML_ERROR_UNINITIALIZED: "the library lost its connection to the driver",
+}
+
+
+class NvmlDriver(SurveyingDriver):
+    interval_s = 5.0
+
+    def __init__(self, params: Params) -> None:
+        self._root = params.root
+        self._xids = XidLog(params.seconds("xid-hold-s", 300))
+        self._is_open = False
+        self._event_set: Any = None
+        self._watched: dict[int | None, str] = {}
+        self._cards: dict[int, Reading] = {}
+        self._linked: list[str] = []
+        self._links: dict[str, dict[str, str]] = {}
+
+    def survey(self, resource: str, amount: int | None) -> list[Reading]:
+        try:
+            self._open()
+            self._drain_events()
+            readings = self._read_all()
+        except pynvml.NVMLError as error:
+            self._close()
+            cause = f"NVML: {_DRIVER_FAULTS.get(error.value, error)}"
+            raise BlindError(cause, nvidia.kernel_cards(self._root)) from None
+        if not readings or any(reading.state in ("lost", "unhealthy") for reading in readings):
+            # A card cannot be reset while we hold it, and comes back only to a new session.
+            with contextlib.suppress(pynvml.NVMLError):
+                self._drain_events()
+            self._close()
+        return readings
+
+    def _open(self) -> None:
+        if not self._is_open:
+            pynvml.nvmlInit()
+            self._is_open = True
+            self._event_set = queries.ask("EventSetCreate")
+
+    def _close(self) -> None:
+        with contextlib.suppress(pynvml.NVMLError):
+            if self._event_set is not None:
+                pynvml.nvmlEventSetFree(self._event_set)
+        with contextlib.suppress(pynvml.NVMLError):
+            if self._is_open:
+                pynvml.nvmlShutdown()
+        self._is_open, self._event_set, self._watched = False, None, {}
+
+    def _drain_events(self) -> None:
+        for _ in range(_MAX_EVENTS_PER_LOOK if self._event_set is not None else 0):
+            try:
+                event = pynvml.nvmlEventSetWait_v2(self._event_set, 0)
+            except pynvml.NVMLError:  # usually Timeout: there are no more
+                return
+            if card_id := self._watched.get(_address(event.device)):
+                when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+                self._xids.record(card_id, event.eventData, time.monotonic(), when)
+
+    def _read_all(self) -> list[Reading]:
+        shared = queries.versions()
+        count = pynvml.nvmlDeviceGetCount()
+        readings: list[Reading] = []
+        reachable: list[tuple[object, Reading]] = []
+        for index in range(count):
+            try:
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                card = self._identify(handle, index, shared)
+                if nvidia.is_gpu(card.id):
+                    readings += self._read_card(handle, card)
+                    reachable.append((handle, card))
+            except pynvml.NVMLError as error:
+                if error.value in _DRIVER_FAULTS:
+                    raise
+                readings.append(self._unreachable(index, count, error))
+        if len({reading.id for reading in readings}) < len(readings):
+            raise DriverError("NVML: the list of cards changed while it was read")
+        if self._linked != (ids := [card.id for _, card in reachable]):
+            self._linked, self._links = ids, queries.links(reachable)
+        return [replace(one, links=self._links.get(one.id, {})) for one in readings]
+
+    def _identify(self, handle: object, index: int, shared: Mapping[str, str]) -> Reading:
+        card = self._cards.get(index)
+        uuid = queries.ask("DeviceGetUUID", handle)
+        if card and uuid is None and card.id.startswith("GPU-"):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)  # it must not get a second name
+        if card is None or card.id != uuid or _address(handle) not in self._watched:
+            card = queries.identify(handle, index, self._root, shared)
+            self._cards = {at: one for at, one in self._cards.items() if one.id != card.id}
+            self._cards[index] = card
+            self._watched[_address(handle)] = card.id
+            if self._event_set is not None:
+                kinds = pynvml.nvmlEventTypeXidCriticalError
+                queries.ask("DeviceRegisterEvents", handle, kinds, self._event_set)
+        return card
+
+    def _read_card(self, handle: object, card: Reading) -> list[Reading]:
+        card = queries.measure(handle, card)
+        self._cards[card.index or 0] = card
+        if fault := queries.fault(handle):
+            card = replace(card, state="unhealthy", reason=fault)
+        card = self._xids.judge(card, time.monotonic())
+        slices = queries.mig_slices(handle, card, self._root)
+        if slices is None:
+            return [card]
+        family = nvidia.mig_family(card, slices)
+        self._cards[card.index or 0] = family[0]
+        return family
+
+    def _unreachable(self, index: int, count: int, error: Any) -> Reading:
+        card = self._cards.get(index)
+        if card is None:
+            listed = nvidia.kernel_cards(self._root)
+            nameless = Reading(f"gpu-{index}", index=index, api="cuda")
+            card = listed[index] if len(listed) == count else nameless
+        if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+            return card.unseen("unavailable", "the reporter may not open it")
+        lost = replace(card.unseen("lost", ""), state="lost", reason=f"NVML: {error}")
+        lost = self._xids.judge(lost, time.monotonic())
+        return lost if card.counts else replace(lost, state="unavailable", is_silent=True)
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
+
+class NvmlDriverFactory(ExternalResourceDriverFactory):
+    def create_external_resource_driver(self, config: Mapping[str, str]) -> NvmlDriver:
+        return NvmlDriver(Params(config, "root", "xid-hold-s"))
