@@ -2,7 +2,7 @@
 
 import asyncio
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
 
 import faust
 from faust.tables.manager import TableManager
@@ -14,15 +14,12 @@ from slotbus.bus import BusSettings
 from slotbus.messages import topics
 from slotbus.messages.limits import MAX_RECORD_BYTES
 from slotbus.table.settings import TableSettings
+from slotbus.table.transport import Batch, Transport
 from slotbus.table.worker import Worker
 
 
-class _Record(NamedTuple):
-    partition: int
-    offset: int
-    timestamp: int
-    key: bytes | None
-    value: bytes | None
+# In batches, each of which is one fetch of one partition.
+_QUEUE_LENGTH = 64
 
 
 class _PromptTableManager(TableManager):
@@ -32,22 +29,18 @@ class _PromptTableManager(TableManager):
 
 def build_app(bus: BusSettings, settings: TableSettings, worker: Worker, folder: Path) -> faust.App:
     app = faust.App(bus.topic("table"), **_app_options(bus, settings), datadir=folder)
+    app.transport = Transport(app, bus.topic(topics.HEARTBEATS), worker.note_delivery)
     raw: dict[str, Any] = {"key_type": bytes, "value_type": bytes}
     inputs = {bus.topic(name): name for name in (topics.HEARTBEATS, topics.ASSIGNMENTS)}
     changelog = app.topic(bus.topic(topics.TABLE_CHANGELOG), acks=False, allow_empty=True, **raw)
     nodes = app.Table("nodes", changelog_topic=changelog, **raw)
 
-    @app.agent(app.topic(*inputs, allow_empty=True, **raw))
+    @app.agent(app.topic(*inputs, allow_empty=True, maxsize=_QUEUE_LENGTH, **raw))
     async def join(stream: StreamT[bytes]) -> None:
         async for event in stream.events():
-            message = event.message
-            if not worker.owns(message.partition):
-                await worker.loaded()
-                if not worker.owns(message.partition):
-                    continue
-            time_ms = round(message.timestamp * 1000)
-            record = _Record(message.partition, message.offset, time_ms, message.key, message.value)
-            for key, value in worker.process(inputs[message.topic], record):
+            batch = cast(Batch, event.message)
+            await worker.loaded()
+            for key, value in worker.process(inputs[batch.topic], batch.partition, batch.records):
                 if value is not None:
                     nodes[key] = value
                 elif key in nodes:
@@ -77,6 +70,7 @@ def _app_options(bus: BusSettings, settings: TableSettings) -> dict[str, Any]:
         "broker_request_timeout": max(30, settings.session_timeout_s),
         "broker_rebalance_timeout": 20,
         "broker_commit_interval": 1,
+        "broker_max_poll_records": 4000,
         "producer_max_request_size": MAX_RECORD_BYTES,
         "producer_max_batch_size": 512 * 1024,
         "key_serializer": "raw",

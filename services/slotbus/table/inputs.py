@@ -32,7 +32,12 @@ class Beat(NamedTuple):
         seq, usage = rest.pop("seq", None), rest.pop("usage", None)
         if type(seq) is not int or not 0 <= seq < 2**63 or body.get("type") != "heartbeat":
             seq = Heartbeat.decode(raw).seq  # raises, and names the cause
-        return cls(body, seq, pack(rest), pack(usage))
+        try:
+            return cls(body, seq, pack(rest), pack(usage))
+        except ValueError:  # msgpack reads deeper than it writes
+            raise MessageError(
+                f"the message is nested deeper than {limits.MAX_NESTING} levels"
+            ) from None
 
 
 @dataclass(frozen=True, slots=True)

@@ -86,7 +86,9 @@ class Node:
             is_newer = self.forgotten_ms is None or report.time_ms > self.forgotten_ms
             is_newer = is_newer or row.assigned >= self.booking.version
         else:
-            is_newer = report.is_newer_than(self.report)
+            # Until this owner hears the node, a later verdict on the same heartbeat counts too.
+            is_rejudged = report == self.report and row.version > self.version and not self.content
+            is_newer = is_rejudged or report.is_newer_than(self.report)
         if is_newer:
             self.show(report)
             self.content = self.usage = b""
@@ -95,7 +97,7 @@ class Node:
         return is_newer
 
     def amounts(self) -> Amounts | None:
-        return self.report and Amounts.of(self.report.total, self.booking.allocated)
+        return Amounts.of(self.report.total, self.booking.allocated) if self.report else None
 
     def encode_row(self, partition: int, amounts: Amounts | None, now_ms: int) -> bytes | None:
         """A NodeRow, made without pydantic. Notes `now_ms` if the state has changed."""

@@ -5,6 +5,7 @@ backlog of heartbeats lies before it. Rows read back from `slot-table` make up f
 write, and show when a former owner has written over a row.
 """
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -25,6 +26,8 @@ FORGOTTEN_KEPT_MS = 24 * 3_600_000
 MAX_TICKS_BEHIND = 10
 # Under a second, so that every second tick qualifies.
 _PROGRESS_INTERVAL_MS = 800
+# Recovery takes as long as the changelog is. What waits to be saved is in its row meanwhile.
+_SAVES_PER_TICK = 50
 _MAX_VERSION = 2**62
 
 KeyValue = tuple[bytes, bytes | None]
@@ -283,7 +286,7 @@ class PartitionTable:
         self._repair()
         for key in list(self._unpublished):
             self._publish(key, self.nodes[key])
-        for key in list(self._unsaved):
+        for key in list(itertools.islice(self._unsaved, _SAVES_PER_TICK)):
             self._save(key)
         self._remove_long_forgotten()
         is_due = self.progress_ms is None or abs(now_ms - self.progress_ms) >= _PROGRESS_INTERVAL_MS

@@ -3,6 +3,7 @@
 import asyncio
 import tempfile
 from pathlib import Path
+from typing import cast
 
 import faust
 
@@ -12,6 +13,7 @@ from slotbus.runtime.logs import get_logger
 from slotbus.runtime.vitals import Vitals
 from slotbus.table.app import build_app
 from slotbus.table.settings import TableSettings
+from slotbus.table.transport import Consumer
 from slotbus.table.worker import Worker
 
 _TOPICS = (
@@ -21,7 +23,6 @@ _TOPICS = (
     topics.SLOT_TABLE,
     topics.DEAD_LETTERS,
 )
-_STALL_S = 15.0
 _STOP_S = 4.0
 _CHECK_S = 0.25
 
@@ -32,33 +33,41 @@ async def serve(bus_settings: BusSettings, settings: TableSettings, vitals: Vita
     async with Bus(bus_settings) as bus:
         await bus.ensure_topics(*_TOPICS)
         worker = Worker(bus, settings, vitals)
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(worker.run())
+        # No task group: the worker must outlive a SIGTERM for long enough to send its last rows.
+        working = asyncio.ensure_future(worker.run())
+        try:
             while True:
                 with tempfile.TemporaryDirectory(prefix="slotbus-table-") as folder:
                     app = build_app(bus_settings, settings, worker, Path(folder))
-                    cause = await _run_app(app, worker)
+                    cause = await _run_app(app, worker, working)
                 log.warning("restarting the stream processor", cause=cause)
                 worker.metrics.restarts.inc()
                 await asyncio.sleep(1)
                 await persistently(lambda: bus.end_offsets(bus.partitions(topics.HEARTBEATS)))
+        finally:
+            working.cancel()
+            await asyncio.wait([working], timeout=1)
 
 
-async def _run_app(app: faust.App, worker: Worker) -> str:
+async def _run_app(app: faust.App, worker: Worker, working: asyncio.Future[None]) -> str:
+    """Returns why the app had to be stopped."""
     starting = asyncio.ensure_future(app.start())
-    worker.stalled_s = 0.0
+    worker.note_delivery()
     try:
         while True:
             await asyncio.sleep(_CHECK_S)
+            if working.done():
+                working.result()
             if app.crashed:
                 return repr(app.crash_reason)
             if starting.done() and (error := starting.exception()):
                 return repr(error)
-            if worker.stalled_s > _STALL_S:
+            if worker.is_stalled:
                 return "it has stopped reading"
     finally:
-        stopping = asyncio.ensure_future(app.stop())
-        await asyncio.wait([stopping], timeout=_STOP_S)
-        starting.cancel()
-        stopping.cancel()
+        stopping = [asyncio.ensure_future(step) for step in (app.stop(), worker.flush())]
+        await asyncio.wait(stopping, timeout=_STOP_S)
+        for task in (starting, *stopping):
+            task.cancel()
+        cast(Consumer, app.consumer).abandon()
         worker.release()

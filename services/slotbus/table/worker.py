@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 import uuid
-from collections.abc import Collection, MutableMapping
+from collections.abc import Collection, MutableMapping, Sequence
 
 from slotbus.bus import Bus, BusError, Record, partition_for, persistently
 from slotbus.messages import MessageError, dead_letter, topics
@@ -21,6 +21,8 @@ from slotbus.table.settings import TableSettings
 Saved = MutableMapping[bytes, bytes]
 
 _MAX_DEAD_LETTERS_WAITING = 10_000
+_STALL_S = 15.0
+_JOINING_S = 25.0
 _READING = "reading heartbeats"
 
 log = get_logger()
@@ -32,10 +34,6 @@ class Worker:
         self._partitions = bus.partition_counts[topics.HEARTBEATS]
         self._tables: dict[int, PartitionTable] = {}
         self.metrics = Metrics(vitals.registry, self._tables)
-        self._counters = {
-            topic: self.metrics.records.labels(topic)
-            for topic in (topics.HEARTBEATS, topics.ASSIGNMENTS)
-        }
         self._mirror = Mirror(bus, self._on_published, self._start_over)
         self._rows, self._dead_letters = Outbox(bus.writer()), Outbox(bus.writer())
         self._tick_writer = bus.writer()
@@ -43,8 +41,8 @@ class Worker:
         self._loading: asyncio.Task[None] | None = None
         self._owned: tuple[Collection[int], Saved] | None = None
         self._awake_at = time.monotonic()
-        self.stalled_s = 0.0
-        """For how long Kafka has been answering while Faust delivered nothing."""
+        self._undelivered_s = 0.0
+        self._is_ready = False
 
     async def run(self) -> None:
         try:
@@ -54,11 +52,9 @@ class Worker:
         finally:
             self.release()
 
-    async def flush(self, deadline_s: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(deadline_s):
-                await self._rows.emptied()
-                await self._dead_letters.emptied()
+    async def flush(self) -> None:
+        await self._rows.emptied()
+        await self._dead_letters.emptied()
 
     def take(self, partitions: Collection[int], saved: Saved) -> None:
         """Faust has recovered `saved` for these partitions."""
@@ -71,30 +67,35 @@ class Worker:
             self._loading.cancel()
         self._loading = self._owned = None
         self._tables.clear()
-        self._vitals.ready = False
+        self._is_ready = self._vitals.ready = False
 
     async def loaded(self) -> None:
         while self._loading and not self._loading.done():
             await asyncio.wait([self._loading])
 
-    def owns(self, partition: int) -> bool:
-        return partition in self._tables
+    def note_delivery(self) -> None:
+        self._undelivered_s = 0.0
 
-    def process(self, topic: str, record: Record) -> list[KeyValue]:
-        """Apply a heartbeat, tick or assignment, and give the changes to the Faust table."""
-        table = self._tables[record.partition]
+    @property
+    def is_stalled(self) -> bool:
+        """Whether Faust has long delivered nothing, though Kafka answers."""
+        joining_s = 0 if self._tables else self._settings.session_timeout_s + _JOINING_S
+        return self._undelivered_s > _STALL_S + joining_s
+
+    def process(self, topic: str, partition: int, records: Sequence[Record]) -> list[KeyValue]:
+        """Apply heartbeats and ticks, or assignments, and give the changes to the Faust table."""
+        if (table := self._tables.get(partition)) is None:
+            return []
         self._notice_pause()
-        self._counters[topic].inc()
         handle = table.on_heartbeat if topic == topics.HEARTBEATS else table.on_assignment
-        try:
-            handle(record.key, record.value, record.timestamp)
-        except MessageError as error:
-            self._reject(topic, record, error)
-        self.stalled_s = 0.0
-        saved = self._send_output(table)
-        if record.key == TICK_KEY:
-            self._report_health()
-        return saved
+        for record in records:
+            try:
+                handle(record.key, record.value, record.timestamp)
+            except MessageError as error:
+                self._reject(topic, record, error)
+        self.metrics.records.labels(topic).inc(len(records))
+        self._report_health()
+        return self._send_output(table)
 
     async def _load(self, partitions: Collection[int], saved: Saved) -> None:
         await self._mirror.caught_up()
@@ -130,7 +131,7 @@ class Worker:
         for key, value in output.published:
             envelope = (topics.SLOT_TABLE, partition, key, value)
             self._rows.put(key, envelope, last=key == progress_key(partition))
-            self.metrics.published.inc()
+        self.metrics.published.inc(len(output.published))
         for event, node, detail in output.notes:
             if detail:
                 log.warning(event, node=node, detail=detail)
@@ -151,10 +152,10 @@ class Worker:
 
     def _report_health(self) -> None:
         self._vitals.progress(_READING)
-        if self._vitals.ready or self._owned is None or len(self._tables) < len(self._owned[0]):
+        if self._is_ready or self._owned is None or len(self._tables) < len(self._owned[0]):
             return
         if all(table.progress_ms is not None for table in self._tables.values()):
-            self._vitals.ready = True
+            self._is_ready = self._vitals.ready = True
             log.info("ready", partitions=len(self._tables))
 
     def _notice_pause(self) -> None:
@@ -175,16 +176,17 @@ class Worker:
 
     async def _send_ticks(self) -> None:
         self._notice_pause()
-        if not self._tables:
-            if self._owned is not None:  # more workers than partitions, or still loading
-                self._report_health()
-                self.stalled_s = 0.0
-            return
         ticks = [(topics.HEARTBEATS, p, TICK_KEY, t.make_tick()) for p, t in self._tables.items()]
         try:
-            acks = await self._tick_writer.send_many(ticks)
+            if ticks:
+                acks = await self._tick_writer.send_many(ticks)
+                self.metrics.broker_time_ms = max(ack.time_ms for ack in acks)
+            else:
+                await self._bus.end_offsets([(topics.HEARTBEATS, 0)])
         except BusError:
-            self.stalled_s = 0.0
+            self._undelivered_s = 0.0
             raise
-        self.metrics.broker_time_ms = max(ack.time_ms for ack in acks)
-        self.stalled_s += TICK_INTERVAL_S
+        if ticks or self._owned is None:
+            self._undelivered_s += TICK_INTERVAL_S
+        else:  # still loading, or one of more workers than partitions
+            self._report_health()
