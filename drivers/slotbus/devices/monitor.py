@@ -132,7 +132,9 @@ class MachineMonitor:
         """Also returns what is wrong with the configuration, which is fatal only at the start."""
         offered: dict[str, list[Reading]] = {}
         taken: dict[str, Reading] = {}
-        failures, errors, notes = [], [], []
+        failures: list[str] = []
+        errors: list[str] = []
+        notes: list[str] = []
         for rules, probe in self._probes:
             outcome = probe.outcome()
             selection = select(outcome.readings, rules, taken)

@@ -44,8 +44,8 @@ def task_memory(entries: Entries) -> dict[str, tuple[int, Entry]]:
     network_part = memory.fraction("network", 0.1)
     if total is None:
         if found["memory"] and "managed" in given:
-            size = (framework + sum(given.values())) * network_part / (1 - network_part)
-            given["network"] = memory.bounded("network", size, 64 * _MIB)
+            share = (framework + sum(given.values())) * network_part / (1 - network_part)
+            given["network"] = memory.bounded("network", share, 64 * _MIB)
         elif fixed := entries.get(f"{_PREFIX}network.min"):
             given["network"], found["network"] = fixed.size(), fixed
         decided = ((name, found.get(name) or found["memory"]) for name in given)

@@ -20,6 +20,8 @@ _HARDWARE = {
     143: "initialisation error",
 }
 _KEPT_EVENTS = 5
+# A card that keeps answering is on the bus.
+_BUS_HOLD_S = 30
 
 
 @dataclass
@@ -49,9 +51,11 @@ class XidLog:
         if fault is None:
             return card
         fault.was_unreachable |= card.state == "lost"
-        if card.state != "lost" and (fault.was_unreachable or now - fault.at > self._hold_s):
+        is_off_the_bus = fault.xid == FALLEN_OFF_THE_BUS
+        hold_s = min(self._hold_s, _BUS_HOLD_S) if is_off_the_bus else self._hold_s
+        if card.state != "lost" and (fault.was_unreachable or now - fault.at > hold_s):
             del self._faults[card.id]
             return card
-        is_lost = card.state == "lost" or fault.xid == FALLEN_OFF_THE_BUS
+        is_lost = card.state == "lost" or is_off_the_bus
         reason = f"Xid {fault.xid}: {_HARDWARE[fault.xid]}"
         return replace(card, state="lost" if is_lost else "unhealthy", reason=reason)
