@@ -74,7 +74,7 @@ def fill(
 def shuffled(
     nodes: Mapping[str, Inventory], pods: Sequence[Pod], load: float, seed: int
 ) -> tuple[dict[str, Inventory], list[Pod]]:
-    """Shuffle both, then cut the requests, or add some drawn with replacement, to `load` percent."""
+    """Shuffle both, then cut the requests, or draw more with replacement, to `load` percent."""
     target = gpu_capacity(nodes) * load / 100
     demand = sum(pod.gpu for pod in pods)
     if not target or not demand:

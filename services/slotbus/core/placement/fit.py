@@ -98,7 +98,7 @@ def _is_ailing(card: Card) -> bool:
 
 def _mended(machine: Machine) -> Machine:
     """The machine with every card well. The total may have left out those that are not."""
-    if not any([_is_ailing(card) for cards in machine.cards.values() for card in cards]):
+    if not any(_is_ailing(card) for cards in machine.cards.values() for card in cards):
         return machine
     cards = {
         resource: tuple(

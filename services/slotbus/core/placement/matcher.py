@@ -37,16 +37,12 @@ def match(
     machine = node.machine
     if machine is None:
         return Obstacle("slots", "slots")
-    if shape.node is not None and shape.node != node.name:
-        return Obstacle("constraint", f"node={shape.node}")
-    profile = machine.default_slot if shape.profile is ResourceProfile.UNKNOWN else shape.profile
+    profile = profile_on(machine, shape)
     units = profile.units
-    cards = cards_asked(machine, units, shape.gpu_memory)
-    if shape.constraints and (refusal := _narrow(node.name, machine, shape, cards)):
-        return refusal
-    if settings.filter_gpu_resources and _is_filtered(machine, shape, units, cards):
-        return Obstacle("filtered", GPU)
-    if refusal := _shortage(node, machine, units, shape.role):
+    cards = screen(node.name, machine, shape, units, settings)
+    if isinstance(cards, Obstacle):
+        return cards
+    if refusal := shortage(node, machine, units, shape.role):
         return refusal
     if node.slot_count >= MAX_SLOTS_PER_NODE:
         return Obstacle("slots", "slots")
@@ -64,6 +60,24 @@ def match(
     return outcome
 
 
+def profile_on(machine: Machine, shape: Shape) -> ResourceProfile:
+    return machine.default_slot if shape.profile is ResourceProfile.UNKNOWN else shape.profile
+
+
+def screen(
+    node_name: str, machine: Machine, shape: Shape, units: Mapping[str, int], settings: PoolSettings
+) -> dict[str, Sequence[Card]] | Obstacle:
+    """The cards that the shape may take, unless the machine is ruled out however idle it is."""
+    if shape.node is not None and shape.node != node_name:
+        return Obstacle("constraint", f"node={shape.node}")
+    cards = _cards_asked(machine, units, shape.gpu_memory)
+    if shape.constraints and (refusal := _narrow(node_name, machine, shape, cards)):
+        return refusal
+    if settings.filter_gpu_resources and _is_filtered(machine, shape, units, cards):
+        return Obstacle("filtered", GPU)
+    return cards
+
+
 def available(node: Node, machine: Machine, resource: str, role: str | None) -> int:
     """What is free, less what other roles have reserved and not used."""
     free = machine.total.units.get(resource, 0) - node.used.get(resource, 0)
@@ -74,7 +88,7 @@ def available(node: Node, machine: Machine, resource: str, role: str | None) -> 
     return free
 
 
-def cards_asked(
+def _cards_asked(
     machine: Machine, units: Mapping[str, int], gpu_memory: int | None
 ) -> dict[str, Sequence[Card]]:
     """For each resource that is granted card by card, the cards to choose from."""
@@ -120,7 +134,7 @@ def _is_filtered(
     return not takes_gpu and not shape.gpu_resources and GPU in machine.total.units
 
 
-def _shortage(
+def shortage(
     node: Node, machine: Machine, units: Mapping[str, int], role: str | None
 ) -> Obstacle | None:
     """The resource of which the largest part is missing."""
@@ -174,14 +188,15 @@ def _picks(
 def _shared_picks(
     node: Node, resource: str, cards: Sequence[Card], share: int, memory: int, room: int | None
 ) -> list[Pick] | Obstacle:
-    best: dict[object, tuple[tuple[bool, int], Card, int, int]] = {}
+    best: dict[object, tuple[tuple[bool, int, int], Card, int, int]] = {}
     most = 0
     for card in cards:
         free_share, free_memory = room_on(node, card)
         most = max(most, free_memory if memory else free_share)
         taken_share, taken_memory = booking(card.memory, share, memory)
         if taken_share <= free_share and taken_memory <= free_memory:
-            order, cost = (free_share != room, free_share), (taken_share, card.draws)
+            # The smallest share first: it leaves most of the node's total to a gang's other slots.
+            order, cost = (free_share != room, taken_share, free_share), (taken_share, card.draws)
             if cost not in best or order < best[cost][0]:
                 best[cost] = order, card, taken_share, taken_memory
     if not best:
@@ -220,9 +235,9 @@ def _most_left(node: Node, cards: Sequence[Card], name: str) -> int:
 def _slot(
     node: Node, machine: Machine, shape: Shape, profile: ResourceProfile, pick: Pick
 ) -> Slot | Obstacle:
-    if shape.gpu_memory or (pick and any([card.draws for card, _ in pick])):
+    if shape.gpu_memory or (pick and any(card.draws for card, _ in pick)):
         profile = _all_taken(shape, profile, pick)
-        if refusal := _shortage(node, machine, profile.units, shape.role):
+        if refusal := shortage(node, machine, profile.units, shape.role):
             return refusal
     devices = tuple([part for _, part in pick])
     items = []

@@ -1,0 +1,80 @@
+"""Fragmentation gradient descent (Weng et al., USENIX ATC 2023), with the mix learnt online."""
+
+import bisect
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from slotbus.core.placement.policy import Policy
+from slotbus.core.placement.vacancies import Ask, Kind, Vacancy, ask_of
+from slotbus.core.terms import Shape
+from slotbus.resources import UNIT, ResourceProfile
+
+_POPULAR = 0.95
+
+Steps = tuple[list[int], list[float]]
+"""GPU sizes, ascending, and before each the weight of the requests that are smaller."""
+
+
+class Fgd(Policy):
+    """A fragment is free GPU that a request drawn from the popular ones could not use."""
+
+    most_scored = 256
+
+    def __init__(self) -> None:
+        self._popular: list[tuple[Shape, float]] = []
+        self._cpus: list[int] = []
+
+    def learn(self, mix: Mapping[Shape, float], vacancies: Collection[Vacancy]) -> bool:
+        weights: dict[Shape, float] = defaultdict(float)
+        for shape, weight in mix.items():
+            weights[_as_published(shape)] += weight
+        popular, covered, wanted = [], 0.0, _POPULAR * sum(weights.values())
+        for shape in sorted(weights, key=lambda shape: -weights[shape]):
+            if covered < wanted:
+                popular.append(shape)
+                covered += weights[shape]
+        self._popular = [(shape, weights[shape] / covered) for shape in popular]
+        self._cpus = sorted({ask_of(shape).cpu for shape in popular})
+        return True
+
+    def cost(self, vacancy: Vacancy, ask: Ask) -> tuple[float, int]:
+        kind, rooms, cpu = vacancy.kind, vacancy.rooms, vacancy.cpu - ask.cpu
+        if vacancy.memo is None:
+            vacancy.memo = self._fragments(kind, vacancy.cpu, rooms)
+        if ask.share:
+            after, room = min(
+                (self._fragments(kind, cpu, (*rooms[:i], room - ask.share, *rooms[i + 1 :])), room)
+                for i, room in enumerate(rooms)
+                if room >= ask.share and room not in rooms[i - 1 : i]
+            )
+        else:
+            after, room = self._fragments(kind, cpu, rooms[: len(rooms) - ask.cards]), 0
+        # As published, the change is squeezed into a whole score from 0 to 100.
+        return -math.floor(100 / (1 + math.exp(min(50, after - vacancy.memo)))), room
+
+    def _fragments(self, kind: Kind, cpu: int, rooms: Sequence[int]) -> float:
+        if kind.memo is None:
+            kind.memo = {}
+        level = bisect.bisect(self._cpus, cpu)
+        if level not in kind.memo:
+            kind.memo[level] = self._steps(kind, cpu)
+        sizes, weights = kind.memo[level]
+        idle = rooms.count(UNIT) * UNIT
+        usable: float = idle * weights[bisect.bisect(sizes, idle)]
+        usable += sum([r * weights[bisect.bisect(sizes, r)] for r in rooms if r < UNIT])
+        return (sum(rooms) - usable) / UNIT
+
+    def _steps(self, kind: Kind, cpu: int) -> Steps:
+        asks = ((ask_of(shape, kind.card_memory), shape, w) for shape, w in self._popular)
+        served = sorted((a.gpu, w) for a, s, w in asks if a.gpu and a.cpu <= cpu and kind.admits(s))
+        weights = itertools.accumulate((weight for _, weight in served), initial=0.0)
+        return [size for size, _ in served], list(weights)
+
+
+def _as_published(shape: Shape) -> Shape:
+    """The paper tells requests apart by CPU, GPU and model, but not by memory."""
+    ask = ask_of(shape)
+    profile = ResourceProfile.from_units({"cpu": ask.cpu, "gpu": ask.gpu})
+    return Shape(profile, gpu_memory=shape.gpu_memory, constraints=shape.constraints)

@@ -1,0 +1,121 @@
+"""The default policy: the place that adds least to a node's expected waste, in GPUs."""
+
+import bisect
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from slotbus.core.placement import waste_model
+from slotbus.core.placement.policy import Policy
+from slotbus.core.placement.vacancies import Ask, Kind, Vacancy
+from slotbus.core.placement.waste_model import STEP, Hunger, Large
+from slotbus.core.terms import Shape
+from slotbus.resources import UNIT
+
+_MOST_COPIES = 16
+
+
+class Weights(NamedTuple):
+    patience: float = 30.0  # how many requests a hole on a card waits for its best piece
+    hunger: float = 0.5  # of free GPU that the node's CPU or memory cannot feed
+    hunger_ignored: float = 0.03
+    model: float = 0.5  # of free GPU of a kind that constrained requests will use up
+    large: float = 0.2  # of room for multi-card requests, by their volume
+    scarce: float = 0.3  # of such room where it is running out
+    prior: float = 1.0  # imagined requests for the whole of the largest machine
+    together: float = 1e-4  # breaks ties in favour of keeping idle cards on one node
+
+
+class _Prices(NamedTuple):
+    """What is known of one kind of machine."""
+
+    per_unit: float
+    large: list[Large]
+    credits: dict[tuple[int, int, int], float]
+
+
+class LeastWaste(Policy):
+    """A node's waste is what is left of each card's hole, plus the GPU that its CPU or memory
+    cannot feed, less the worth of its room for requests that fit in few other places."""
+
+    most_scored = 128
+
+    def __init__(self, weights: Weights | None = None) -> None:
+        self._weights = weights or Weights()
+        self.learn({}, ())
+
+    def learn(self, mix: Mapping[Shape, float], vacancies: Collection[Vacancy]) -> bool:
+        weights, demands = self._weights, waste_model.demands_of(mix, vacancies)
+        self._holes = waste_model.hole_waste(demands, weights.patience)
+        cpus = [(demand.ask.cpu / demand.ask.gpu, demand.volume) for demand in demands]
+        memories = [(demand.ask.memory / demand.ask.gpu, demand.volume) for demand in demands]
+        self._cpu_hunger = Hunger(cpus, weights.hunger_ignored, weights.hunger)
+        self._memory_hunger = Hunger(memories, weights.hunger_ignored, weights.hunger)
+        self._limited = waste_model.limited_pressure(demands, vacancies)
+        self._large = waste_model.large_requests(demands, vacancies, weights.prior)
+        # Between these amounts a node has room for the same large requests.
+        copies = range(1, _MOST_COPIES + 1)
+        self._cpus = sorted({large.ask.cpu * n for large in self._large for n in copies})
+        self._memories = sorted({large.ask.memory * n for large in self._large for n in copies})
+        return True
+
+    def cost(self, vacancy: Vacancy, ask: Ask) -> tuple[float, int]:
+        cpu, memory, cards, share = ask
+        gpu, idle, kind = vacancy.gpu, vacancy.idle, vacancy.kind
+        cpu, memory = vacancy.cpu - cpu, vacancy.memory - memory
+        if not gpu:
+            return (0.0 if kind.gpus else cpu / UNIT), 0
+        if (prices := kind.memo) is None:
+            prices = kind.memo = self._prices(kind)
+        if (before := vacancy.memo) is None:
+            before = self._waste(prices, gpu, vacancy.cpu, vacancy.memory)
+            before = vacancy.memo = before - self._credit(prices, idle, vacancy.cpu, vacancy.memory)
+        cost = self._waste(prices, gpu - share - cards * UNIT, cpu, memory) - before
+        if not share:
+            return cost - self._credit(prices, idle - cards, cpu, memory), 0
+        holes, least, chosen = self._holes, 1e9, 0
+        for room in vacancy.rooms:
+            if room == UNIT:
+                break
+            if (
+                room >= share
+                and (change := holes[(room - share) // STEP] - holes[room // STEP]) < least
+            ):
+                least, chosen = change, room
+        if chosen:
+            least -= self._credit(prices, idle, cpu, memory)
+        if idle:
+            opening = holes[(UNIT - share) // STEP] - self._credit(prices, idle - 1, cpu, memory)
+            if opening < least:
+                least, chosen = opening, UNIT
+        return cost + least, chosen
+
+    def _waste(self, prices: _Prices, gpu: int, cpu: int, memory: int) -> float:
+        if not gpu:
+            return 0.0
+        return self._cpu_hunger(gpu, cpu) + self._memory_hunger(gpu, memory) - gpu * prices.per_unit
+
+    def _credit(self, prices: _Prices, idle: int, cpu: int, memory: int) -> float:
+        if idle < 2:
+            return 0.0
+        key = (idle, bisect.bisect(self._cpus, cpu), bisect.bisect(self._memories, memory))
+        if (credit := prices.credits.get(key)) is None:
+            credit = prices.credits[key] = self._worth(prices.large, idle, cpu, memory)
+        return credit
+
+    def _worth(self, served: list[Large], idle: int, cpu: int, memory: int) -> float:
+        common = scarce = 0.0
+        for _, ask, volume, pressure in served:
+            if ask.cards <= idle and ask.cpu <= cpu and ask.memory <= memory:
+                amounts = ((idle, ask.cards), (cpu, ask.cpu), (memory, ask.memory))
+                cards = ask.cards * min(_MOST_COPIES, *[free // n for free, n in amounts if n])
+                common += volume * cards
+                scarce = max(scarce, min(1.0, pressure) ** 2 * cards)
+        weights = self._weights
+        return (
+            weights.large * common + weights.scarce * scarce + weights.together * idle * (idle - 1)
+        )
+
+    def _prices(self, kind: Kind) -> _Prices:
+        pressure = sum(part for shape, part in self._limited if kind.admits(shape))
+        large = [large for large in self._large if kind.admits(large.shape)]
+        return _Prices(self._weights.model * min(1.0, pressure) ** 2 / UNIT, large, {})
