@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import ClassVar
 
 import uvloop
 from pydantic import Field
@@ -19,6 +20,9 @@ log = get_logger()
 
 
 class ServiceSettings(Settings):
+    # No table of the file, until a service names its own. The top level is the pool's.
+    section: ClassVar[str | None] = ""
+
     # Off by default, so that services on one machine need no flags to keep them apart.
     health_port: int | None = Field(None, ge=0, le=65535)
     health_host: str = "127.0.0.1"
