@@ -18,13 +18,15 @@ from slotbus.messages.dead_letters import DeadLetter
 from slotbus.messages.ledger import Batch, SnapshotManifest, SnapshotSlice
 from slotbus.messages.nodes import Assignment, Attachments, Heartbeat, NodeRow, Progress
 from slotbus.messages.requests import CLIENT_MESSAGES
+from slotbus.messages.table import SavedNode, Tick
 from slotbus.resources import ResourceProfile
 
 MESSAGES: dict[str, dict[str, type]] = {
     topics.REQUESTS: {**CLIENT_MESSAGES},
     topics.COMMANDS: {**COMMANDS},
     topics.MATCHES: {**ANSWERS},
-    topics.HEARTBEATS: {"heartbeat": Heartbeat},
+    topics.HEARTBEATS: {"heartbeat": Heartbeat, "tick": Tick},
+    topics.TABLE_CHANGELOG: {"saved_node": SavedNode},
     topics.SLOT_TABLE: {"node": NodeRow, "progress": Progress},
     topics.ASSIGNMENTS: {"assignment": Assignment},
     topics.ATTACHMENTS: {"attachments": Attachments},
