@@ -17,7 +17,6 @@ from slotbus.table.settings import TableSettings
 from slotbus.table.transport import Batch, Transport
 from slotbus.table.worker import Worker
 
-
 # In batches, each of which is one fetch of one partition.
 _QUEUE_LENGTH = 64
 
