@@ -1,6 +1,7 @@
 """The table as a process: starts the Faust app, and replaces it if it crashes or stalls."""
 
 import asyncio
+import os
 import tempfile
 from pathlib import Path
 from typing import cast
@@ -30,44 +31,71 @@ log = get_logger()
 
 
 async def serve(bus_settings: BusSettings, settings: TableSettings, vitals: Vitals) -> None:
-    async with Bus(bus_settings) as bus:
-        await bus.ensure_topics(*_TOPICS)
-        worker = Worker(bus, settings, vitals)
-        # No task group: the worker must outlive a SIGTERM for long enough to send its last rows.
-        working = asyncio.ensure_future(worker.run())
-        try:
-            while True:
-                with tempfile.TemporaryDirectory(prefix="slotbus-table-") as folder:
-                    app = build_app(bus_settings, settings, worker, Path(folder))
-                    cause = await _run_app(app, worker, working)
-                log.warning("restarting the stream processor", cause=cause)
-                worker.metrics.restarts.inc()
-                await asyncio.sleep(1)
-                await persistently(lambda: bus.end_offsets(bus.partitions(topics.HEARTBEATS)))
-        finally:
-            working.cancel()
-            await asyncio.wait([working], timeout=1)
+    abandoned: list[faust.App] = []
+    try:
+        async with Bus(bus_settings) as bus:
+            await bus.ensure_topics(*_TOPICS)
+            await _keep_running(bus, settings, Worker(bus, settings, vitals), abandoned)
+    except asyncio.CancelledError:
+        if not abandoned:
+            raise
+        log.info("stopped", cause="Kafka did not answer in time")
+        os._exit(0)  # Faust's tasks outlive cancellation, so the event loop would never close
+    except Exception:
+        if not abandoned:
+            raise
+        log.exception("crashed")
+        os._exit(1)
 
 
-async def _run_app(app: faust.App, worker: Worker, working: asyncio.Future[None]) -> str:
-    """Returns why the app had to be stopped."""
-    starting = asyncio.ensure_future(app.start())
-    worker.note_delivery()
+async def _keep_running(
+    bus: Bus, settings: TableSettings, worker: Worker, abandoned: list[faust.App]
+) -> None:
+    # No task group: the worker must outlive a SIGTERM for long enough to send its last rows.
+    working = asyncio.ensure_future(worker.run())
     try:
         while True:
-            await asyncio.sleep(_CHECK_S)
-            if working.done():
-                working.result()
-            if app.crashed:
-                return repr(app.crash_reason)
-            if starting.done() and (error := starting.exception()):
-                return repr(error)
-            if worker.is_stalled:
-                return "it has stopped reading"
+            with tempfile.TemporaryDirectory(prefix="slotbus-table-") as folder:
+                app = build_app(bus.settings, settings, worker, Path(folder))
+                starting = asyncio.ensure_future(app.start())
+                try:
+                    cause = await _first_failure(app, starting, worker, working)
+                finally:
+                    if not await _stop(app, starting, worker):
+                        abandoned.append(app)
+            log.warning("restarting the stream processor", cause=cause)
+            worker.metrics.restarts.inc()
+            await asyncio.sleep(1)
+            await persistently(lambda: bus.end_offsets(bus.partitions(topics.HEARTBEATS)))
     finally:
-        stopping = [asyncio.ensure_future(step) for step in (app.stop(), worker.flush())]
-        await asyncio.wait(stopping, timeout=_STOP_S)
-        for task in (starting, *stopping):
-            task.cancel()
+        working.cancel()
+        await asyncio.wait([working], timeout=1)
+
+
+async def _first_failure(
+    app: faust.App, starting: asyncio.Future[None], worker: Worker, working: asyncio.Future[None]
+) -> str:
+    worker.note_delivery()
+    while True:
+        await asyncio.sleep(_CHECK_S)
+        if working.done():
+            working.result()
+        if app.crashed:
+            return repr(app.crash_reason)
+        if starting.done() and (error := starting.exception()):
+            return repr(error)
+        if worker.is_stalled:
+            return "it has stopped reading"
+
+
+async def _stop(app: faust.App, starting: asyncio.Future[None], worker: Worker) -> bool:
+    """Whether the app stopped in time. Either way it has no more say."""
+    stopping, flushing = asyncio.ensure_future(app.stop()), asyncio.ensure_future(worker.flush())
+    await asyncio.wait([stopping, flushing], timeout=_STOP_S)
+    has_stopped = stopping.done() and not stopping.cancelled() and not stopping.exception()
+    for task in (starting, stopping, flushing):
+        task.cancel()
+    if not has_stopped:
         cast(Consumer, app.consumer).abandon()
-        worker.release()
+    worker.release()
+    return has_stopped

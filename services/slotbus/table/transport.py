@@ -37,6 +37,10 @@ class _DaemonThread(WorkerThread):
         self.daemon = True  # or a broker that is gone could keep the process from ending
         super().start()
 
+    def run(self) -> None:
+        with contextlib.suppress(RuntimeError):  # its loop was stopped by `abandon`
+            super().run()
+
 
 class _ConsumerThread(driver.AIOKafkaConsumerThread):
     Worker = _DaemonThread
