@@ -12,7 +12,7 @@ from tests.support.brokers import shared_broker
 from tests.support.pool import Pool, short_temp_dir
 from tests.support.processes import home_in
 
-_KEPT_VARIABLES = ("SLOTBUS_TEST_", "SLOTBUS_DATA", "SLOTBUS_MAVEN_URL")
+_KEPT_VARIABLES = ("SLOTBUS_TEST_", "SLOTBUS_DATA", "SLOTBUS_IMAGE", "SLOTBUS_MAVEN_URL")
 _RUN_WIDE = pytest.StashKey[contextlib.ExitStack]()
 
 

@@ -4,6 +4,8 @@ import re
 import shlex
 import signal
 
+import pytest
+
 from slotbus.local_kafka import free_port
 from tests.launch.demo_checks import check_demo_once
 from tests.support import SLOTBUS, Pool, wait_for
@@ -19,6 +21,7 @@ def test_demo_once_grants_named_devices_whatever_pool_the_user_has_set_up(tmp_pa
     check_demo_once([*SLOTBUS, "demo", "--once"], tmp_path, **real_pool)
 
 
+@pytest.mark.slow
 def test_the_demo_keeps_working_and_the_commands_it_offers_work():
     port = free_port()
     with Pool(f"127.0.0.1:{port}", "slotbus") as pool:

@@ -23,6 +23,7 @@ def start_up(pool, *args, env=None):
     return pool.start("up", *args, env=env).wait_event("pool is up", 170)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_up_restarts_what_dies_and_a_job_and_its_lease_outlive_it():
     port = free_port()
@@ -37,8 +38,10 @@ def test_up_restarts_what_dies_and_a_job_and_its_lease_outlive_it():
         parts = ("kafka", "table", "allocator", "reporter")
         for part in parts:
             os.kill(pids_of(up, part)[0], signal.SIGKILL)
-        wait_for(lambda: all(len(pids_of(up, part)) > 1 for part in parts), "the restarts")
-        grant = pool.json("request", "--gpu", 1, "--ttl", "1h")
+        serving = [f"event=serving part={part}" for part in parts]
+        wait_for(lambda: all(up.log().count(line) > 1 for line in serving), "the restarts", 170)
+        pool.wire.request({"gpu": 1}, "second", ttl_s=3600)
+        grant = pool.wire.wait_answer("second", "granted")
         assert grant["slots"][0]["node"] == "here"
 
         assert up.terminate() == 0

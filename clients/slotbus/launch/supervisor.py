@@ -35,7 +35,8 @@ class Part:
 
 class _Supervised:
     def __init__(self, part: Part) -> None:
-        self.part, self.was_ready = part, False
+        self.part = part
+        self.was_ready = self._is_ready = False
         self.process: TetheredProcess | None = None
         self._delay_s = _FIRST_DELAY_S
         self._launch_at = self._launched_at = 0.0
@@ -50,8 +51,9 @@ class _Supervised:
             if now - self._launched_at > _STEADY_AFTER_S:
                 self._delay_s = _FIRST_DELAY_S
             self._try_later(now, status=status)
-        elif not self.was_ready:
-            self.was_ready = self.part.is_ready()
+        elif not self._is_ready and self.part.is_ready():
+            self.was_ready = self._is_ready = True
+            log.info("serving", part=self.part.name)
 
     def _launch(self, now: float) -> None:
         try:
@@ -65,7 +67,7 @@ class _Supervised:
 
     def _try_later(self, now: float, **why: object) -> None:
         log.warning("restarting", part=self.part.name, **why, in_s=self._delay_s)
-        self.process, self._launch_at = None, now + self._delay_s
+        self.process, self._is_ready, self._launch_at = None, False, now + self._delay_s
         self._delay_s = min(self._delay_s * 2, _LONGEST_DELAY_S)
 
 
