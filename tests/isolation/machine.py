@@ -148,6 +148,7 @@ class Probe:
             with contextlib.suppress(FileNotFoundError):
                 return json.loads((self.dir / "seen").read_text())
             assert self.process.is_running, self.process.log()
+            return None
 
         before = wait_for(read, "the job to start")["tick"]
         return wait_for(lambda: (now := read())["tick"] > before + 1 and now, "the job to go on")

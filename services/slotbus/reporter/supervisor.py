@@ -135,6 +135,7 @@ class Supervisor:
             self._handle(ev.Tick())
         if self._is_stranded and not self.book.has_processes():
             self.on_cluster(self._cluster)
+            self._on_change()
         if self._folder.problem and self._save():
             self._on_change()
 

@@ -1,0 +1,146 @@
+"""The reporter as a service: heartbeats, identity, the state folder and the socket."""
+
+import json
+import os
+import signal
+import socket
+from pathlib import Path
+
+import msgpack
+import pytest
+
+from slotbus.isolation.processes import Process, boot_id
+from slotbus.messages import Heartbeat
+from slotbus.reporter.state_folder import StateFolder
+from slotbus.runtime.errors import ConfigError
+from tests.isolation.machine import AS_NOBODY, NOBODY, needs_root
+from tests.support import SLOTBUS, wait_for
+
+FORMAT_1 = Path(__file__).parent / "state-format-1" / "state.json"
+
+
+def heartbeats(pool, node):
+    records = pool.wire.raw_records("heartbeats")
+    return [Heartbeat.decode(r.value) for r in records if r.key == node.encode()]
+
+
+def start_on(pool, node, **changes):
+    """A reporter whose folder was written by the first release."""
+    folder = pool.dir / f"state-{node}"
+    folder.mkdir()
+    state = json.loads(FORMAT_1.read_text()) | {"node": node, "prefix": pool.prefix} | changes
+    (folder / "state.json").write_text(json.dumps(state))
+    return pool.start_reporter(node, wait=False)
+
+
+def call(folder, message):
+    raw = msgpack.packb({"v": 1} | message) if isinstance(message, dict) else message
+    with socket.socket(socket.AF_UNIX) as line:
+        line.settimeout(60)
+        line.connect(str(folder / "reporter.sock"))
+        line.sendall(len(raw).to_bytes(4) + raw)
+        with line.makefile("rb") as replies:
+            return msgpack.unpackb(replies.read(int.from_bytes(replies.read(4))))
+
+
+def test_identity_and_applied_outlast_a_restart_with_no_flags(module_pool):
+    pool, node = module_pool, socket.gethostname()
+    arguments = ("--resources", "cpus:16;mem:65536")
+    reporter = pool.start("reporter", *arguments, env={"SLOTBUS_STATE_DIR": None}).wait_ready()
+    listing = {"v": 1, "type": "attachments", "node": node}
+    sent = [b"junk", listing | {"version": 9}, listing | {"version": 4}]
+    pool.wire.send_many(sent, "attachments", key=node)
+    wait_for(lambda: heartbeats(pool, node)[-1].applied == 9, "the listing to be applied")
+
+    twin = pool.cli("reporter", env={"SLOTBUS_STATE_DIR": None}, check=False)
+    assert twin.returncode == 1
+    assert "another reporter is running on it" in twin.stderr
+    assert reporter.restart().wait_ready().terminate() == 0
+    first, *_, last = heartbeats(pool, node)
+    assert first.inventory.total.to_wire().items() >= {"cpu": 16, "memory": 2**36}.items()
+    assert (last.reporter, last.applied, last.leaving) == (first.reporter, 9, True)
+    assert last.incarnation != first.incarnation
+
+
+def test_a_folder_of_format_1_opens(module_pool):
+    start_on(module_pool, "old").wait_ready().terminate()
+    heartbeat = heartbeats(module_pool, "old")[0]
+    assert (heartbeat.reporter, heartbeat.applied) == ("5f0c1d2e3a4b6978", 41)
+    assert [(s.request_id, s.token, s.state) for s in heartbeat.slots] == [
+        ("job-7", 40, "rebooted")
+    ]
+
+
+def test_on_another_cluster_it_starts_from_nothing_once_its_jobs_have_ended(module_pool):
+    job = module_pool.spawn(["sleep", "300"])
+    (slot,) = json.loads(FORMAT_1.read_text())["slots"]
+    slot["places"], slot["members"][0]["process"] = {}, Process.find(job.pid)
+    reporter = start_on(module_pool, "moved", cluster="earlier", boot_id=boot_id(), slots=[slot])
+    reporter.wait_ready()
+    assert heartbeats(module_pool, "moved")[-1].slots[0].state == "running"
+    assert "another Kafka cluster" in call(reporter.state_dir, {"type": "hello"})["refusal"]
+    assert job.terminate() == -signal.SIGTERM
+    wait_for(lambda: heartbeats(module_pool, "moved")[-1].applied == 0, "it to start afresh")
+    assert heartbeats(module_pool, "moved")[-1].slots == []
+    assert "refusal" not in call(reporter.state_dir, {"type": "hello"})
+    reporter.terminate()
+
+
+def test_a_newer_state_is_refused_and_a_damaged_one_set_aside(tmp_path):
+    folder, file = StateFolder(tmp_path), tmp_path / "state.json"
+    file.write_text('{"format": 2}')
+    with pytest.raises(ConfigError, match="has format 2, and this Slotbus reads format 1"):
+        folder.load()
+    file.write_bytes(torn := FORMAT_1.read_bytes()[:100])
+    assert folder.load() is None
+    assert (tmp_path / "state.damaged").read_bytes() == torn
+
+
+def test_the_socket_answers_bad_calls_and_goes_on(module_pool):
+    reporter = module_pool.start_reporter("asked")
+    start = {"type": "start", "ask": "a", "request_id": "job"}
+    for message, cause in [
+        (b"\xc1", "not one whole msgpack value"),
+        (bytes(10_000), "the limit is 8,192"),
+        ({"type": "start"}, "ask is missing"),
+        (start | {"child": reporter.pid + 2**22}, "has ended"),
+        (start | {"child": os.getpid()}, "not the caller's own child"),
+        (start | {"resume": "main", "token": 1, "slot": 0}, "does not know this job"),
+    ]:
+        assert cause in call(reporter.state_dir, message)["detail"]
+    assert call(reporter.state_dir, {"type": "hello"})["node"] == "asked"
+    assert reporter.terminate() == 0
+
+
+@needs_root
+def test_without_privileges_it_falls_back_to_variables_and_says_so(module_pool):
+    folder = module_pool.dir / "unprivileged"
+    folder.mkdir()
+    os.chown(folder, NOBODY, NOBODY)
+    command = [*AS_NOBODY, *SLOTBUS, "reporter", "--node", "plain", "--state-dir", folder]
+    insisting = module_pool.spawn([*command, "--isolation", "cgroup2"])
+    assert insisting.wait() == 1
+    assert "cannot isolate with cgroup2" in insisting.log()
+
+    reporter = module_pool.spawn(command).wait_ready()
+    assert heartbeats(module_pool, "plain")[0].inventory.isolation == "environment"
+    welcome = call(folder, {"type": "hello"})
+    assert welcome["caveat"] == "the reporter does not run as root"
+    assert "only that user's jobs" in welcome["refusal"]
+    reporter.terminate()
+
+
+def test_l7_two_reporters_with_one_name_are_a_conflict_and_add_nothing(pool):
+    pool.start_core()
+    pool.start_reporter("n1", "cpus:4;mem:1024")
+    second = ("--node", "n1", "--resources", "cpus:64;mem:1024", "--state-dir", pool.dir / "twin")
+    pool.start("reporter", *second).wait_ready()
+
+    def rows():
+        return [row for row in pool.wire.records("slot-table") if row.get("node") == "n1"]
+
+    wait_for(lambda: rows()[-1].get("conflict"), "the conflict to be reported")
+    beats = len(heartbeats(pool, "n1"))
+    wait_for(lambda: len(heartbeats(pool, "n1")) > beats + 1, "both to beat again")
+    assert {row["total"]["cpu"] for row in rows()} == {4}
+    assert pool.wire.request({"cpu": 5}, wait_s=0)["type"] == "rejected"
