@@ -39,7 +39,7 @@ async def serve(bus_settings: BusSettings, settings: TableSettings, vitals: Vita
     except asyncio.CancelledError:
         if not abandoned:
             raise
-        log.info("stopped", cause="Kafka did not answer in time")
+        log.info("stopped")
         os._exit(0)  # Faust's tasks outlive cancellation, so the event loop would never close
     except Exception:
         if not abandoned:
