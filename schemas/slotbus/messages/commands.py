@@ -19,6 +19,9 @@ class PoolSettings(Part):
     policy: Name = Field("least-waste", description="How to rank the places that fit")
     filter_gpu_resources: bool = Field(False, description="Keep other work off GPU machines")
     require_tenant: bool = Field(False, description="Requests must name a tenant with a quota")
+    queue_order: Literal["fair", "greedy", "fifo"] = Field(
+        "fair", description="greedy makes no reservations; under fifo nothing passes the oldest"
+    )
     reserve_after_s: Seconds = Field(10.0, description="Wait before a request may hold a node")
     preemption_grace_s: Seconds = Field(30.0, description="From a victim's notice to its end")
     max_queued: QueueLimit = limits.MAX_QUEUED

@@ -69,6 +69,7 @@ class Queue(_Asked):
     terms: TermsRecord
     reason: str
     detail: str
+    victims: NotRequired[list[str]]  # only in a snapshot: the leases preempted for it
 
 
 class Grant(_Asked):

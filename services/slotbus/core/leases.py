@@ -15,6 +15,7 @@ class Waiting(NamedTuple):
     seq: int = 0
     reason: str = ""  # as it was when the request arrived
     detail: str = ""
+    victims: tuple[str, ...] = ()  # the leases that were preempted for it
 
 
 class Process(NamedTuple):

@@ -25,7 +25,7 @@ def grant_record(lease: Lease) -> ledger.Grant:
 
 
 def queue_record(waiting: Waiting) -> ledger.Queue:
-    return {
+    record: ledger.Queue = {
         "op": "queue",
         "seq": waiting.seq,
         "id": waiting.id,
@@ -36,6 +36,9 @@ def queue_record(waiting: Waiting) -> ledger.Queue:
         "reason": waiting.reason,
         "detail": waiting.detail,
     }
+    if waiting.victims:
+        record["victims"] = list(waiting.victims)
+    return record
 
 
 def close_record(request_id: str, closed: Closed) -> ledger.Close:

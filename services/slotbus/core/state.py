@@ -17,6 +17,7 @@ from slotbus.messages.fields import read_profile
 class PoolState:
     def __init__(self) -> None:
         self.seq = 0
+        self.last_ended = 0  # the seq of the newest ending of a lease
         self.settings = PoolSettings()
         self.fleet = Fleet()
         self.tenants = Tenants()
@@ -45,6 +46,7 @@ class PoolState:
         self.seq = max(self.seq, lease.token)
         self.line.remove(lease.id)
         self.leases[lease.id] = lease
+        self.tenants.add_lease(lease)
         for place, slot in enumerate(lease.slots):
             self._hold((lease.token, place), lease.id, slot, lease.terms, lease.token)
 
@@ -58,6 +60,8 @@ class PoolState:
     def _apply_queue(self, d: ledger.Queue) -> None:
         terms, why = terms_from_record(d["terms"]), map(sys.intern, (d["reason"], d["detail"]))
         self.line.add(Waiting(d["id"], terms, d["secret"], d["reply"], d["at"], d["seq"], *why))
+        for victim in d.get("victims", ()):
+            self.line.promise(d["id"], victim)
 
     def _apply_close(self, d: ledger.Close) -> None:
         self.line.remove(d["id"])
@@ -68,6 +72,7 @@ class PoolState:
 
     def _apply_end(self, d: ledger.End) -> None:
         lease, seq, reason = self.leases.pop(d["id"]), d["seq"], sys.intern(d["reason"])
+        self.tenants.remove_lease(lease)
         for place, slot in enumerate(lease.slots):
             key = (lease.token, place)
             if lease.processes and (process := lease.process(place)):
@@ -82,6 +87,9 @@ class PoolState:
     def _apply_warn(self, d: ledger.Warn) -> None:
         eviction = Eviction(d["seq"], d["reason"], d["detail"], d["end_at"], d["for_id"])
         lease = self.leases[d["id"]] = self.leases[d["id"]]._replace(eviction=eviction)
+        self.tenants.warned[lease.id] = None
+        if eviction.for_id is not None:
+            self.line.promise(eviction.for_id, lease.id)
         for process in lease.processes:
             self.fleet.attachments_changed(lease.slots[process.slot].node, d["seq"])
 
@@ -178,6 +186,8 @@ class PoolState:
 
     def _remember(self, request_id: str, closed: Closed) -> None:
         self.closed[request_id] = closed
+        if closed.token is not None:
+            self.last_ended = closed.seq
         self._forget_oldest()
 
     def _forget_oldest(self) -> None:

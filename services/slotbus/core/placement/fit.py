@@ -53,6 +53,13 @@ def fit(node: Node, shape: Shape, settings: PoolSettings) -> Slot | Miss:
     return _miss("busy", obstacle, "free")
 
 
+def at_its_best(node: Node) -> Node:
+    """A copy of the node that is empty and healthy, and keeps nothing for a role."""
+    twin = Node(node.name)
+    twin.machine = node.machine and _unreserved(_mended(node.machine))
+    return twin
+
+
 def _miss(cause: Cause, obstacle: Obstacle, state: str, beyond: float = 0.0) -> Miss:
     kind, resource, wanted, found = obstacle
     if kind == "slots":
@@ -64,12 +71,12 @@ def _miss(cause: Cause, obstacle: Obstacle, state: str, beyond: float = 0.0) -> 
         if kind == "cards":
             is_whole = resource == GPU and wanted >= UNIT
             where = "in suitable whole cards " if is_whole else "on one card "
-        has = f"{_amount(resource, found)} {where}{state}"
-        detail = f"needs {resource} {_amount(resource, wanted)}, has {has}"
+        has = f"{show_amount(resource, found)} {where}{state}"
+        detail = f"needs {resource} {show_amount(resource, wanted)}, has {has}"
     return Miss(cause, resource, detail, beyond + 1 - found / wanted)
 
 
-def _amount(resource: str, units: int) -> str:
+def show_amount(resource: str, units: int) -> str:
     if resource in SIZE_FIELDS or resource == "gpu_memory":
         return format_size(units)
     return format_size(units // UNIT) if resource == "gmemory" else str(units_to_wire(units))

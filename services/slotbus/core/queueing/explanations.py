@@ -1,0 +1,172 @@
+"""Why a request does not start, in words."""
+
+from slotbus.core.leases import Waiting
+from slotbus.core.placement.fit import Miss, show_amount
+from slotbus.core.queueing.admission import Admission, Refusal
+from slotbus.core.queueing.amounts import over_limit
+from slotbus.core.queueing.outlook import FITS, Census, Outlook
+from slotbus.core.state import PoolState
+from slotbus.core.terms import Shape, Terms
+from slotbus.messages import Explanation
+
+MAX_DETAIL_LENGTH = 500
+_MOST_CACHED = 20_000
+_NAME_LENGTH = 64
+
+_COUNTED_AS = {
+    FITS: "with room",
+    "constraint": "ruled out by a constraint",
+    "filtered": "kept for GPU work",
+    "too_small": "too small",
+    "stale": "not up to date in the slot table",
+}
+_ADVICE_FOR_CLOSED = {
+    "cordoned": "uncordon a node that suits it",
+    "silent": "restart the reporter of a silent node",
+    "stale": "check that the table service runs and keeps up",
+    "reconciling": "end the processes that a reconciling node runs without a lease",
+}
+
+
+class Explainer:
+    def __init__(self, state: PoolState, admission: Admission) -> None:
+        self._state, self._admission = state, admission
+        self._basis: tuple[int, ...] = ()
+        self._cached: dict[tuple[object, ...], Explanation] = {}
+
+    def explain(self, terms: Terms, refusal: Refusal, request_id: str | None) -> Explanation:
+        """A burst of like requests is explained once."""
+        survey, promises = self._admission.outlooks.survey, self._admission.promises
+        survey.refresh()
+        basis = (survey.version, self._state.tenants.version, promises.version)
+        if basis != self._basis or len(self._cached) > _MOST_CACHED:
+            self._basis, self._cached = basis, {}
+        claim = refusal.claim
+        other = refusal.other and (refusal.other.id, claim and (claim.due, *claim.counts))
+        own = request_id if request_id in promises else None
+        key = (terms.shape, terms.tenant, refusal.kind, other, own)
+        if (found := self._cached.get(key)) is None:
+            found = self._cached[key] = self._compose(terms, refusal, own)
+        return found
+
+    def _compose(self, terms: Terms, refusal: Refusal, promised: str | None) -> Explanation:
+        outlook = self._admission.outlooks.of(terms.shape)
+        census = outlook.census()
+        counts = dict(census.counts)
+        if not outlook.is_possible:
+            reason, summary, advice = _impossible(terms.shape, census)
+        elif refusal.taken is not None:
+            reason, summary, advice = self._over_quota(terms, refusal, promised)
+        elif refusal.other is not None:
+            reason, summary, advice = self._kept(refusal, refusal.other)
+            if with_room := counts.pop(FITS, 0):
+                kept = with_room
+                if terms.shape.count > 1 and refusal.claim:
+                    kept = min(with_room, len(refusal.claim.counts))
+                counts |= {"reserved": counts.get("reserved", 0) + kept, FITS: with_room - kept}
+        else:
+            reason, summary, advice = _no_room(terms.shape, outlook, census)
+        if promised is not None:
+            nodes = _listed(list(self._admission.promises.claims[promised].counts))
+            summary, advice = f"room is being made for it on {nodes}", ["wait for leases to leave"]
+        counts = {cause: count for cause, count in counts.items() if count}
+        nearest = census.nearest and f"{census.nearest[0].name}: {census.nearest[1].detail}"
+        detail = f"{summary}; {_counted(counts)}" if counts else summary
+        if nearest and refusal.kind == "no_room":
+            detail += f"; nearest is {nearest}"
+        if len(detail) > MAX_DETAIL_LENGTH:
+            detail = detail[: MAX_DETAIL_LENGTH - 3] + "..."
+        return Explanation(
+            reason=reason, detail=detail, nodes=counts, nearest=nearest, advice=advice
+        )
+
+    def _over_quota(
+        self, terms: Terms, refusal: Refusal, promised: str | None
+    ) -> tuple[str, str, list[str]]:
+        tenant, taken = _short(str(terms.tenant)), refusal.taken or {}
+        headroom, tenants = self._admission.headroom(terms, promised), self._state.tenants
+        name = over_limit(taken, headroom) or next(iter(headroom))
+        limit, wanted = tenants.limits[terms.tenant][name], taken.get(name, 0)
+        held, asked = (show_amount(name, units) for units in (limit - headroom[name], wanted))
+        summary = (
+            f"tenant {tenant} holds {name} {held} of its limit of {show_amount(name, limit)}, "
+            f"and this takes {asked}"
+        )
+        advice = [f"raise the tenant's limit of {name} with `slotbus quota`"]
+        if wanted <= limit:
+            advice.insert(0, f"wait for leases of tenant {tenant} to end")
+        if tenants.may_borrow(terms.tenant):
+            return "over_quota", f"{summary}, with nothing idle to borrow", advice
+        return "over_quota", summary, [*advice, "let the tenant borrow idle capacity"]
+
+    def _kept(self, refusal: Refusal, other: Waiting) -> tuple[str, str, list[str]]:
+        claim, whom = refusal.claim, _short(other.id)
+        wait = f"wait for {whom} to start"
+        if claim is None:
+            return "reserved", f"the queue is first in, first out, and {whom} is ahead", [wait]
+        kept = f"the room on {_listed(list(claim.counts))} is kept for {whom}"
+        if other.id in self._admission.promises:
+            return "reserved", f"{kept}, for which leases are leaving", [wait]
+        advice = [wait, f"ask with a priority above {other.terms.priority}"]
+        if claim.due is not None:
+            advice.append("set a max_runtime_s that ends it before the leases in its way do")
+        return "reserved", f"{kept}, which has waited longest", advice
+
+
+def _impossible(shape: Shape, census: Census) -> tuple[str, str, list[str]]:
+    if not census.counts:
+        return "impossible", "the pool has no nodes", ["start a reporter on a machine"]
+    if set(census.counts) - {"constraint", "filtered", "too_small"}:
+        how = "".join(
+            f", {word} by {_short(name)}"
+            for word, name in (("packed", shape.pack_by), ("spread", shape.spread_by))
+            if name
+        )
+        advice = ["lower count, or add machines", *(["drop pack_by or spread_by"] if how else [])]
+        return "impossible", f"even an empty pool could not hold {shape.count} slots{how}", advice
+    advice = _for_miss(census.nearest[1]) if census.nearest else ["name a node of this pool"]
+    return "impossible", "no node could hold it even when empty", advice
+
+
+def _for_miss(miss: Miss) -> list[str]:
+    if miss.cause == "constraint":
+        return [f"relax the constraint {miss.resource}", "add a machine that meets it"]
+    if miss.cause == "filtered":
+        return ["set gpu_resources to use GPU machines", "add a machine without GPUs"]
+    return [f"ask for less {miss.resource} in each slot", "add a larger machine"]
+
+
+def _no_room(shape: Shape, outlook: Outlook, census: Census) -> tuple[str, str, list[str]]:
+    counts = census.counts
+    if outlook.can_start and counts.keys() & {"busy", "fragmented", FITS}:
+        advice = ["wait for leases to end"]
+        if census.nearest and census.nearest[1].cause in ("busy", "fragmented"):
+            advice.append(f"ask for less {census.nearest[1].resource}")
+        if shape.count > 1:
+            advice.append("lower count")
+        if "fragmented" in counts or census.is_scattered:
+            return "fragmented", "enough is free in all, but not together", advice
+        what = "it" if shape.count == 1 else f"its {shape.count} slots"
+        return "busy", f"there is no room for {what} now", advice
+    if "reserved" in counts or outlook.obstacles["reserved"]:
+        advice = ["ask with the role that it is reserved for", "ask for less"]
+        return "reserved", "what it needs is reserved for a role", advice
+    advice = [text for closure, text in _ADVICE_FOR_CLOSED.items() if closure in counts]
+    if "unhealthy" in counts or outlook.obstacles["unhealthy"]:
+        advice.append("repair or uncordon the devices, or end what uses them outside any lease")
+    return "unhealthy", "what could hold it is out of service", advice
+
+
+def _counted(counts: dict[str, int]) -> str:
+    total = sum(counts.values())
+    parts = ", ".join(f"{n:,} {_COUNTED_AS.get(cause, cause)}" for cause, n in counts.items())
+    return f"of {total:,} {'node' if total == 1 else 'nodes'}: {parts}"
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - 2} more" if len(names) > 2 else ""
+    return ", ".join(map(_short, names[:2])) + more
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _NAME_LENGTH else name[: _NAME_LENGTH - 3] + "..."

@@ -1,0 +1,125 @@
+"""Asking the matcher what would fit if some slots were gone. It is done on copies of nodes."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from slotbus.core.node import Node, SlotKey, add_units
+from slotbus.core.placement.gangs import fit_gang
+from slotbus.core.placement.matcher import match
+from slotbus.core.queueing.amounts import asked_per_slot, covers, free_on
+from slotbus.core.slots import Slot
+from slotbus.core.state import PoolState
+from slotbus.core.terms import Shape
+from slotbus.messages import PoolSettings
+
+
+class Holding(NamedTuple):
+    """A slot that is booked on a node."""
+
+    key: SlotKey
+    request_id: str
+    slot: Slot
+    role: str | None
+
+
+def holding(state: PoolState, node: Node, key: SlotKey) -> Holding:
+    request_id, slot = node.slots[key]
+    terms = (state.vacating.get(key) or state.leases[request_id]).terms
+    return Holding(key, request_id, slot, terms.shape.role)
+
+
+def emptied(node: Node) -> Node:
+    twin = Node(node.name)
+    twin.machine, twin.cordons = node.machine, node.cordons
+    return twin
+
+
+def without(node: Node, gone: Iterable[Holding] = ()) -> Node:
+    """A copy of the node, good only for the matcher, on which these slots are not booked."""
+    twin = emptied(node)
+    twin.slot_count, twin.used = node.slot_count, node.used.copy()
+    twin.device_use = node.device_use.copy()
+    twin.used_by_role = {role: used.copy() for role, used in node.used_by_role.items()}
+    twin.used_items = {name: items.copy() for name, items in node.used_items.items()}
+    for held in gone:
+        twin.book(held.slot, held.role, -1)
+    return twin
+
+
+def book_slots(twin: Node, shape: Shape, most: int, settings: PoolSettings) -> int:
+    """Book as many slots of `shape` as fit, up to `most`, and say how many that was."""
+    for count in range(most):
+        slot = match(twin, shape, settings)
+        if not isinstance(slot, Slot):
+            return count
+        twin.book(slot, shape.role, 1)
+    return most
+
+
+def on_one_node(shape: Shape, count: int) -> Shape:
+    """The part of a gang that lies on one node."""
+    if shape.count == count and not shape.pack_by and not shape.spread_by:
+        return shape
+    return dataclasses.replace(shape, count=count, pack_by=None, spread_by=None)
+
+
+def needed_only(
+    node: Node, gone: Sequence[Holding], shape: Shape, settings: PoolSettings
+) -> list[Holding]:
+    """Those of `gone` that `shape` cannot do without. The last are the first to be spared."""
+    twin, needed = without(node, gone), []
+    for held in reversed(gone):
+        twin.book(held.slot, held.role, 1)
+        if fit_gang([twin], shape, settings) is None:
+            twin.book(held.slot, held.role, -1)
+            needed.append(held)
+    return needed
+
+
+class Clearing:
+    """Takes slots away one by one until a shape fits."""
+
+    def __init__(self, shape: Shape, settings: PoolSettings, start: Callable[[str], Node]) -> None:
+        """`start` gives a node, by name, as it is before anything is taken away."""
+        self.gone: dict[str, list[Holding]] = {}
+        self._shape, self._settings, self._start = shape, settings, start
+        self._asked = dict(asked_per_slot(shape))
+        self._free: dict[str, dict[str, int]] = {}
+        self._roomy: dict[str, Node] = {}
+        self._counts: dict[str, int] = {}
+        self._total, self._try_at = 0, shape.count
+
+    def consider(self, name: str) -> None:
+        """Count the slots that fit on a node."""
+        twin = without(self._start(name), self.gone.get(name, ()))
+        most = self._shape.count
+        if count := book_slots(without(twin), self._shape, most, self._settings):
+            self._total += count - self._counts.get(name, 0)
+            self._roomy[name], self._counts[name] = twin, count
+
+    def remove(self, held: Holding) -> tuple[Slot, ...] | None:
+        """Take one more slot away, and give the shape's slots if it is seen to fit."""
+        name = held.slot.node
+        if (free := self._free.get(name)) is None:
+            free = self._free[name] = free_on(self._start(name))
+        add_units(free, held.slot.profile, 1)
+        self.gone.setdefault(name, []).append(held)
+        if not covers(free, self._asked):
+            return None
+        self.consider(name)
+        if self._total < self._try_at:
+            return None
+        # Enough slots may still lie in the wrong racks. Trying ever more rarely bounds the work.
+        self._try_at = self._total + 1 + self._total // 16
+        return self.slots()
+
+    def slots(self) -> tuple[Slot, ...] | None:
+        return fit_gang(self._roomy.values(), self._shape, self._settings)
+
+
+def counts_by_node(slots: Iterable[Slot]) -> Mapping[str, int]:
+    counts: dict[str, int] = {}
+    for slot in slots:
+        counts[slot.node] = counts.get(slot.node, 0) + 1
+    return counts
