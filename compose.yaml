@@ -16,13 +16,10 @@ x-service: &service
     SLOTBUS_HEALTH_HOST: 0.0.0.0
     SLOTBUS_HEALTH_PORT: 9400
   healthcheck:
-    test:
-      - CMD
-      - python
-      - -Sc
-      - >-
-        import http.client; c = http.client.HTTPConnection('127.0.0.1', 9400);
-        c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)
+    # One string, because Podman splits the items of a list again at their spaces.
+    test: >-
+      python -Sc "import http.client; c = http.client.HTTPConnection('127.0.0.1', 9400);
+      c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)"
     interval: 5s
     timeout: 5s
     start_period: 2m
@@ -49,7 +46,7 @@ services:
       KAFKA_GROUP_INITIAL_REBALANCE_DELAY_MS: 0
     healthcheck:
       # Kafka opens the port only when it can serve, and its own tools would start a JVM each time.
-      test: [CMD, bash, -c, "exec 3<>/dev/tcp/127.0.0.1/19092"]
+      test: bash -c 'exec 3<>/dev/tcp/127.0.0.1/19092'
       interval: 5s
       timeout: 5s
       start_period: 2m

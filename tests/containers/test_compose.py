@@ -41,6 +41,7 @@ def test_compose_grants_from_outside_and_keeps_the_lease_when_recreated(compose,
     assert {service["Service"] for service in services} >= {"table", "allocator-1", "allocator-2"}
     published = [p for s in services for p in s["Publishers"] or () if p["PublishedPort"]]
     assert {entry["URL"] for entry in published} == {"127.0.0.1"}
+    assert "Connection refused" not in compose("logs", "table"), "it started before Kafka served"
     assert compose("exec", "-T", "table", "id", "-u").strip() == "10001"
 
     with Pool(f"127.0.0.1:{port}", "slotbus") as pool:

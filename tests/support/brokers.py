@@ -70,7 +70,8 @@ def kafka_container(network=None):
         "offsets.topic.replication.factor": 1,
         "log.dirs": "/var/lib/kafka/data",
     }
-    container = DockerContainer(KAFKA_IMAGE).with_bind_ports(9092, ("127.0.0.1", port))
+    container = DockerContainer(KAFKA_IMAGE)
+    container.ports["9092/tcp"] = ("127.0.0.1", port)  # with_bind_ports binds every address
     for name, value in properties.items():
         container.with_env(f"KAFKA_{name.replace('.', '_').upper()}", str(value))
     if network:
