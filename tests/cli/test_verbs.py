@@ -80,6 +80,11 @@ def test_a_wrong_token_or_id_is_an_error(slotbus, live, node):
     assert "no request has this id" in slotbus(live, "renew", "nothing", 1, status=1).err
 
 
+def test_a_request_warns_if_no_later_command_could_release_it(slotbus, live, node, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", "/dev/null")
+    assert "SLOTBUS_SECRET" in slotbus(live, "request", "--gpu", 1, "--node", node).err
+
+
 def test_the_default_slot_and_named_resources(slotbus, live):
     total, default = {"cpu": 8, "memory": "8g", "licence": 3}, {"cpu": 2, "memory": 1024}
     live.add_node("plain", {"total": total, "default_slot": default})

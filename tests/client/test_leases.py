@@ -118,6 +118,13 @@ def test_a_holder_hears_the_notice_and_then_the_loss(client, node):
     assert states == ["held", "lost"]
 
 
+def test_a_grant_after_a_wait_longer_than_its_ttl_starts_confirmed(live, client, node):
+    live.wire.request({"gpu": 2}, node=node, ttl_s=2.5)
+    with client.lease(gpu=1, node=node, ttl_s=2) as lease:
+        assert lease.state == "held"
+        assert live.wire.answers(lease.request_id)[0]["type"] == "queued"
+
+
 def test_the_same_user_can_take_over_a_lease_and_another_cannot(live, client, node, tmp_path):
     grant = client.request(gpu=1, node=node)
     os.environ["XDG_STATE_HOME"], own_state = str(tmp_path), os.environ["XDG_STATE_HOME"]

@@ -2,11 +2,14 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from slotbus.client import Client
 from tests.support import Pool, wait_for
 from tests.support.brokers import own_broker
 
 
+@pytest.mark.slow
 def test_a_lease_is_unconfirmed_in_an_outage_and_held_again_under_a_new_allocator():
     with own_broker() as kafka, Pool(kafka.address) as pool, ThreadPoolExecutor(1) as thread:
         pool.start_core()

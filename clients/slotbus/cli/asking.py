@@ -1,6 +1,7 @@
 """What the verbs that talk to the allocator share."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -15,11 +16,18 @@ if TYPE_CHECKING:
 ANSWER_TIMEOUT_S = 6.0
 
 
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print_error(record.getMessage())
+
+
 @contextlib.contextmanager
 def connected(kafka: str | None, prefix: str | None, as_json: bool = False) -> Iterator["Client"]:
     """With `as_json`, an `error` from the allocator is printed too."""
     from slotbus.client import Client, InvalidError
 
+    log, warnings = logging.getLogger("slotbus.client"), _Warnings()
+    log.addHandler(warnings)
     try:
         with Client(kafka, prefix, timeout_s=ANSWER_TIMEOUT_S) as client:
             yield client
@@ -27,6 +35,8 @@ def connected(kafka: str | None, prefix: str | None, as_json: bool = False) -> I
         if as_json and error.answer:
             print_answer(error.answer, as_json=True)
         raise
+    finally:
+        log.removeHandler(warnings)
 
 
 def wants_wire(as_json: bool) -> bool:

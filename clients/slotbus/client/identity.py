@@ -65,7 +65,8 @@ def _user_key(path: Path) -> bytes:
         if len(key) >= _KEY_BYTES:
             return key
         cause = "it is too short"
-    log.warning("cannot use %s (%s); only this process can release its leases", path, cause)
+    advice = "only this process can release its leases, unless you set SLOTBUS_SECRET"
+    log.warning("cannot use %s (%s); %s", path, cause, advice)
     return _PROCESS_KEY
 
 

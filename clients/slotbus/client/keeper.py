@@ -82,7 +82,7 @@ class Keeper:
         return self._release
 
     def drop(self) -> None:
-        """For a request that was refused: its id may be another request's, so send nothing."""
+        """Stop and send nothing, as for a refused request, whose id may be another's."""
         self._stop()
 
     def _hear(self, answer: Answer) -> None:
