@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import threading
+import time
 import uuid
 
 import msgpack
@@ -28,6 +29,7 @@ class Wire:
         self._thread.start()
         self._connecting = asyncio.Lock()
         self._producer = self._probe = self._matches = self._following = None
+        self.clock_skew_s = 0  # how wrong the time on its records is
         self._read_to = {}
         self._answers = collections.defaultdict(list)
 
@@ -127,7 +129,8 @@ class Wire:
             self._producer = self._producer or await _started(
                 AIOKafkaProducer(**self._options, acks="all", max_request_size=16 * 1024 * 1024)
             )
-        pending = [await self._producer.send(topic, value, key, partition) for value in values]
+        now_ms = int((time.time() + self.clock_skew_s) * 1000)
+        pending = [await self._producer.send(topic, v, key, partition, now_ms) for v in values]
         return await asyncio.gather(*pending)
 
     @contextlib.asynccontextmanager

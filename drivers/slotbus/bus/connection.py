@@ -10,13 +10,10 @@ from slotbus.bus.offsets import OffsetProbe, Partition
 from slotbus.bus.reader import Reader
 from slotbus.bus.settings import BusSettings
 from slotbus.bus.writer import Writer
-from slotbus.runtime.logs import get_logger
 
 T = TypeVar("T")
 Opened = TypeVar("Opened", Reader, Writer)
 RETRY_S = 0.25
-
-log = get_logger()
 
 
 class Bus:
@@ -71,7 +68,10 @@ class Bus:
 
 async def persistently(call: Callable[[], Awaitable[T]]) -> T:
     """Repeat `call` through an outage, with one log line when it begins and one when it ends."""
-    failures = 0
+    # Only services need it, and structlog would add a tenth of a second to every verb.
+    from slotbus.runtime.logs import get_logger
+
+    log, failures = get_logger(), 0
     while True:
         try:
             result = await call()

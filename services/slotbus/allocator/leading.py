@@ -83,6 +83,8 @@ class Leading:
                 f"read to {gone.offset}. No lease is lost. To read it again from its start, start "
                 "once with --accept-data-loss"
             )
+        if gone.offset > end:
+            log.warning("reading an input from its start", topic=name)
         if (lost := start - max(gone.offset, self._leader.decided[gone.topic])) > 0:
             log.error("inputs were deleted before they were read", topic=name, count=lost)
             self._metrics.lost_inputs.inc(lost)
