@@ -9,6 +9,7 @@ from slotbus.devices.readings import OPENCL_MEMORY, OPENCL_UNITS, Reading
 from slotbus.devices.usage import Use
 from slotbus.messages import Device, Inventory, limits
 from slotbus.messages.codec import describe
+from slotbus.messages.fields import read_profile
 from slotbus.resources import GPU, UNIT, ResourceProfile
 
 
@@ -41,7 +42,8 @@ def build_inventory(
                 total[name] = total.get(name, 0) + units
     reserved = _reserved(spec, total)
     return Inventory(
-        total=ResourceProfile.from_units(total),
+        # Read as the table will read it, so that a profile beyond the limits fails here.
+        total=read_profile(ResourceProfile.from_units(total).to_wire()),
         default_slot=_default_slot(spec, total, reserved, set(offered)),
         reserved={role: ResourceProfile.from_units(units) for role, units in reserved.items()},
         pools=[pool for pools in spec.pools.values() for pool in pools],

@@ -1,6 +1,5 @@
 """Slotbus's own settings: the `[reporter]` table, the variables and the flags."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -47,8 +46,7 @@ def _apply_driver_flags(spec: NodeSpec, settings: MachineSettings) -> None:
             spec.drivers[name] = DriverSpec(driver, origin="--driver")
     gpu = spec.drivers.setdefault(GPU, DriverSpec())
     if settings.gpu_devices is not None:
-        listed = settings.gpu_devices
-        gpu.params["devices"] = listed if isinstance(listed, str) else ",".join(map(str, listed))
+        gpu.params["devices"] = _text(settings.gpu_devices)
     for param in settings.driver_params:
         key, equals, value = (part.strip() for part in param.partition("="))
         name = max((name for name in spec.drivers if key.startswith(f"{name}.")), default="")
@@ -64,7 +62,7 @@ def _resources(given: str | dict[str, Any] | None) -> NodeSpec:
     items = []
     for key, value in _flat(given).items():
         name, _, role = key.removesuffix(")").partition("(")
-        text = f"{{{','.join(map(str, value))}}}" if isinstance(value, list) else _text(value)
+        text = f"{{{_text(value)}}}" if isinstance(value, list) else _text(value)
         text = "".join(text.split()) or "nothing"
         items.append(mesos.Item(name, role or None, text, f"{config_path()}: resources"))
     return mesos.spec_of(items)
@@ -90,4 +88,6 @@ def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _text(value: object) -> str:
-    return json.dumps(value, default=str) if isinstance(value, bool | list) else str(value).strip()
+    if isinstance(value, list):
+        return ",".join(map(_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value).strip()
