@@ -95,7 +95,7 @@ class Machine:
             self.node,
             "cpus:8;mem:8192",
             *("--driver", "gpu=cards.Factory", "--driver-param", f"gpu.file={self.dir}/cards"),
-            *("--isolation", mode, "--kill-grace", "0.5", "--health-port", "0"),
+            *("--isolation", mode, "--kill-grace", "1", "--health-port", "0"),
             *(("--cgroup-parent", parent) if parent else ()),
             env={"PYTHONPATH": HERE, "SLOTBUS_STUCK_AFTER_S": 1, "CUDA_VISIBLE_DEVICES": None},
         )

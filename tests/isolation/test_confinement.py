@@ -109,7 +109,7 @@ def test_p1_a_card_is_quarantined_while_a_process_outlives_sigkill(machine):
     assert not is_alive(job.daemon)
 
 
-@pytest.mark.parametrize("state_folder", ["kept", "lost"])
+@pytest.mark.parametrize("state_folder", ["kept", pytest.param("lost", marks=pytest.mark.slow)])
 def test_p2_a_restarted_reporter_takes_its_jobs_back(machine, state_folder):
     job = machine.run("--gpu", 1, leave_daemon=True)
     before, reporter = job.seen(), machine.heartbeat().reporter
@@ -133,6 +133,7 @@ def test_p2_a_restarted_reporter_takes_its_jobs_back(machine, state_folder):
     assert not is_alive(job.daemon)
 
 
+@pytest.mark.slow
 def test_a_job_stays_confined_and_booked_when_run_is_killed(machine):
     job = machine.run("--gpu", 4, "--ttl", 3)
     job.seen()

@@ -49,6 +49,7 @@ def test_a_fleet_beats_follows_attachments_and_keeps_its_identity(pool):
         NODES.replace(",", "\t").encode("utf-16"),
         ("sep=;\n" + NODES.replace(",", ";")).encode(),
         ("Our nodes,,\n\n" + NODES.replace(",", " , ") + ",,,,\n").encode(),
+        (NODES + "Total,65500,263168,2,\n").encode(),
         NODES.replace("sn,cpu_milli", "SN,CPU Milli").encode(),
         NODES.replace("262144", '"262,144"').replace("64000", "6.4E+04").encode(),
         NODES.replace(",0,", ",,").replace(",2,", ",2.0,").encode(),

@@ -13,6 +13,7 @@ from slotbus.runtime.text_files import read_text
 
 _DELIMITERS = ",;\t|"
 _MOST_ROWS_ABOVE_HEADER = 20
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?", re.IGNORECASE)
 _PLAIN = re.compile(r"[+-]?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})([eE][+-]?\d{1,2})?", re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.' \u2019])\d{3}(\1\d{3})*([.,]\d+)?", re.ASCII)
 _ONE_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[,.]\d{3}", re.ASCII)
@@ -71,7 +72,7 @@ class Row:
 
 
 def read_rows(path: Path, required: Collection[str]) -> list[Row]:
-    """The rows below the header, which is the first row that has the `required` columns."""
+    """The rows below the first that names the `required` columns, less a closing row of totals."""
     text = read_text(path)
     delimiter, header_line, header = _find_header(path, text, required)
     if twice := [name for name in header if name and header.count(name) > 1]:
@@ -85,6 +86,8 @@ def read_rows(path: Path, required: Collection[str]) -> list[Row]:
         if len(cells) < needed or any(cells[len(header) :]):
             raise row.error(f"{len(cells)} cells, where the header has {len(header)}")
         rows.append(row)
+    if len(rows) > 1 and _TOTAL.fullmatch(next(iter(rows[-1].cells.values()))):
+        rows.pop()
     return rows
 
 
@@ -112,7 +115,7 @@ def _records(
     try:
         for raw in reader:
             cells = [cell.strip().strip("\ufeff\u200b") for cell in raw]
-            if any(cells) and not cells[0].startswith("#"):
+            if any(cells) and not cells[0].startswith(("#", "```")):
                 yield line, cells
             line = reader.line_num + 1
     except csv.Error as error:
