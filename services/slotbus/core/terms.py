@@ -72,7 +72,8 @@ def terms_of(request: Request) -> Terms:
 
 
 def terms_from_record(record: TermsRecord) -> Terms:
-    return _terms_of_packed(pack(record))
+    # Validation reorders the fields, and the digest must not change over a replay.
+    return _terms_of_packed(pack(dict(sorted(record.items()))))
 
 
 @functools.lru_cache(maxsize=_CACHED)
