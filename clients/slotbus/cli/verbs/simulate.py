@@ -1,7 +1,8 @@
 """`slotbus simulate`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, get_args
 
 import typer
 
@@ -15,7 +16,21 @@ app = typer.Typer()
 
 _DEFAULT_LOAD = 130.0
 
-Nodes = Annotated[Path, typer.Option(help="A CSV of sn, cpu_milli, memory_mib, gpu and model.")]
+Nodes = Annotated[
+    Path | None, typer.Option(help="A CSV of sn, cpu_milli, memory_mib, gpu and model.")
+]
+Replay = Annotated[
+    bool,
+    typer.Option(
+        "--replay",
+        help="Jobs wait, run and leave: the requests are a CSV of timestamp, duration and "
+        "num_gpus. Without --nodes the fleet is sized for --load (85).",
+    ),
+]
+QueueOrder = Annotated[
+    list[str] | None,
+    typer.Option(help="With --replay: fair, greedy or fifo; several, or 'all', to compare them."),
+]
 Requests = Annotated[
     Path,
     typer.Option(help="A CSV of name, cpu_milli, memory_mib, num_gpu, gpu_milli and gpu_spec."),
@@ -42,8 +57,10 @@ Plot = Annotated[Path | None, typer.Option(help="Draw the outcome in this .png, 
 
 @app.command(rich_help_panel=options.CHECK)
 def simulate(
-    nodes: Nodes,
     requests: Requests,
+    nodes: Nodes = None,
+    replay: Replay = False,
+    queue_order: QueueOrder = None,
     policy: Policy = None,
     load: Load = None,
     seeds: Seeds = None,
@@ -60,9 +77,18 @@ def simulate(
     from slotbus.simulation.request_list import read_request_list
 
     pools = _pools(policy, filter_gpu_resources)
-    _check_outputs([placements, plot], [nodes, requests])
+    _check_outputs([placements, plot], [requests, nodes or requests])
     if load is not None and not 5 <= load <= 1000:
         raise typer.BadParameter("give a percentage from 5 to 1000", param_hint="--load")
+    if replay:
+        if seeds or placements or (nodes and load):
+            problem = "it takes no --seeds or --placements, and --nodes or --load but not both"
+            raise typer.BadParameter(problem, param_hint="--replay")
+        _replay(requests, nodes, load, _with_queue_orders(pools, queue_order), plot, as_json)
+        return
+    if nodes is None or queue_order:
+        problem = "without --replay, give --nodes and no --queue-order"
+        raise typer.BadParameter(problem)
     if placements and len(pools) * (seeds or 1) > 1:
         raise typer.BadParameter("it takes one policy and one seed", param_hint="--placements")
     figure = new_figure(plot) if plot else None
@@ -84,20 +110,52 @@ def simulate(
         save_figure(figure, plot)
 
 
+def _replay(
+    jobs: Path,
+    nodes: Path | None,
+    load: float | None,
+    pools: "list[PoolSettings]",
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    from slotbus.simulation import replay_report
+    from slotbus.simulation.plot import new_figure, save_figure
+
+    figure = new_figure(plot) if plot else None
+    reports = replay_report.compare(*replay_report.load_inputs(jobs, nodes, load), pools)
+    if as_json:
+        print_json(reports)
+    else:
+        print_table(replay_report.HEADERS, map(replay_report.table_row, reports))
+    if figure and plot:
+        replay_report.draw_waits(figure, reports)
+        save_figure(figure, plot)
+
+
+def _with_queue_orders(
+    pools: "list[PoolSettings]", orders: list[str] | None
+) -> "list[PoolSettings]":
+    from slotbus.messages import PoolSettings
+
+    known = get_args(PoolSettings.model_fields["queue_order"].annotation)
+    names = _chosen(orders, known, "queue order") or [PoolSettings().queue_order]
+    return [pool.model_copy(update={"queue_order": name}) for pool in pools for name in names]
+
+
+def _chosen(given: list[str] | None, known: Sequence[str], what: str) -> list[str]:
+    names = [name.strip() for listed in given or () for name in listed.split(",")]
+    if unknown := [name for name in names if name not in (*known, "all")]:
+        problem = f"there is no {what} {unknown[0]!r}; use {', '.join(known)} or all"
+        raise typer.BadParameter(problem, param_hint="--" + what.replace(" ", "-"))
+    return list(dict.fromkeys(known if "all" in names else names))
+
+
 def _pools(policies: list[str] | None, filter_gpu_resources: bool) -> "list[PoolSettings]":
     from slotbus.core.placement.policies import policy_names
     from slotbus.messages import PoolSettings
 
-    known = policy_names()
-    names = [name.strip() for given in policies or () for name in given.split(",")]
-    if unknown := [name for name in names if name not in (*known, "all")]:
-        problem = f"there is no policy {unknown[0]!r}; use {', '.join(known)} or all"
-        raise typer.BadParameter(problem, param_hint="--policy")
-    names = known if "all" in names else names or [PoolSettings().policy]
-    return [
-        PoolSettings(policy=name, filter_gpu_resources=filter_gpu_resources)
-        for name in dict.fromkeys(names)
-    ]
+    names = _chosen(policies, policy_names(), "policy") or [PoolSettings().policy]
+    return [PoolSettings(policy=name, filter_gpu_resources=filter_gpu_resources) for name in names]
 
 
 def _check_outputs(outputs: list[Path | None], inputs: list[Path]) -> None:

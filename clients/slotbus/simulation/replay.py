@@ -1,0 +1,108 @@
+"""Timed replay: jobs arrive, wait, run and leave, on the real core in virtual time."""
+
+import heapq
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from slotbus.core.journal import Clock
+from slotbus.messages import Inventory, PoolSettings, ledger
+from slotbus.simulation.replay_jobs import Job
+from slotbus.simulation.virtual_pool import virtual_pool
+
+
+class Outcome(NamedTuple):
+    waits: list[float | None]  # for each job, in all; None if it never got to run to its end
+    preemptions: int
+
+
+def replay(
+    nodes: Mapping[str, Inventory],
+    jobs: Sequence[Job],
+    settings: PoolSettings,
+    on_done: Callable[[], object] = lambda: None,
+) -> Outcome:
+    """A preempted job asks again at once, and keeps the work that it has done."""
+    return _Replay(nodes, jobs, settings, on_done).run()
+
+
+class _Replay:
+    def __init__(
+        self,
+        nodes: Mapping[str, Inventory],
+        jobs: Sequence[Job],
+        settings: PoolSettings,
+        on_done: Callable[[], object],
+    ) -> None:
+        self._core, self._jobs, self._on_done = virtual_pool(nodes, settings), jobs, on_done
+        self._now, self._asked, self._preemptions = 0.0, 0, 0
+        self._job_of: dict[str, int] = {}  # by the id of a live request
+        self._started: dict[str, float] = {}
+        self._departures: list[tuple[float, int, str]] = []
+        self._left_s = [job.duration_s for job in jobs]
+        self._waits: list[float | None] = [0.0] * len(jobs)
+        self._to_ask: list[int] = []
+
+    def run(self) -> Outcome:
+        core, arrived = self._core, 0
+        while arrived < len(self._jobs) or self._job_of:
+            arrival = self._jobs[arrived].at if arrived < len(self._jobs) else math.inf
+            self._now = max(self._now, min(arrival, self._next_event()))
+            core.on_time(Clock(self._now, self._now))
+            while self._departures and self._departures[0][0] <= self._now:
+                if lease := core.state.leases.get(heapq.heappop(self._departures)[2]):
+                    core.journal.end(lease, "released")
+            while not core.expire(-math.inf):
+                pass
+            self._settle()
+            if arrival <= self._now:
+                self._to_ask.append(arrived)
+                arrived += 1
+            while self._to_ask:
+                self._ask(self._to_ask.pop(0))
+        return Outcome(self._waits, self._preemptions)
+
+    def _next_event(self) -> float:
+        journal = self._core.journal
+        times = (
+            self._departures[0][0] if self._departures else None,
+            journal.endings.next_deadline(),
+            journal.waits.next_deadline(),
+            self._core.scheduler.next_wake(),
+        )
+        return min([time for time in times if time is not None], default=math.inf)
+
+    def _ask(self, job: int) -> None:
+        self._asked += 1
+        request_id = str(self._asked)
+        self._job_of[request_id] = job
+        self._core.on_message(self._jobs[job].request.model_copy(update={"request_id": request_id}))
+        self._settle()
+
+    def _settle(self) -> None:
+        journal = self._core.journal
+        while not self._core.settle():
+            pass
+        for decision in journal.decisions:
+            self._follow(decision)
+        journal.decisions.clear()
+        journal.answers.clear()
+
+    def _follow(self, decision: ledger.Decision) -> None:
+        if decision["op"] == "grant":
+            job, request_id = self._job_of[decision["id"]], decision["id"]
+            self._waits[job] = (self._waits[job] or 0) + self._now - decision["asked_at"]
+            self._started[request_id] = self._now
+            departure = (self._now + self._left_s[job], decision["seq"], request_id)
+            heapq.heappush(self._departures, departure)
+        elif decision["op"] == "end":
+            job, started = self._job_of.pop(decision["id"]), self._started.pop(decision["id"])
+            if decision["reason"] == "preempted":
+                self._preemptions += 1
+                self._left_s[job] -= self._now - started
+                self._to_ask.append(job)
+            else:
+                self._on_done()
+        elif decision["op"] == "close":
+            self._waits[self._job_of.pop(decision["id"])] = None
+            self._on_done()
