@@ -68,14 +68,14 @@ def _remove(folder):
 
 
 @contextlib.contextmanager
-def machine_in(pool, mode):
+def machine_in(pool, mode, nvml=None):
     controller = {"cgroup1": "devices", "cgroup2": hierarchies.UNIFIED}.get(mode)
     if controller is not None:
         own = own_cgroup(controller)
         if os.geteuid() != 0 or not own or not os.access(own, os.W_OK):
             pytest.skip(f"needs root and a writable {mode}")
     with cgroup_parent() if controller is not None else contextlib.nullcontext((None, {})) as made:
-        machine = Machine(pool, mode, made[0], made[1].get(controller))
+        machine = Machine(pool, mode, made[0], made[1].get(controller), nvml)
         try:
             yield machine
         finally:
@@ -83,7 +83,7 @@ def machine_in(pool, mode):
 
 
 class Machine:
-    def __init__(self, pool, mode, parent, cgroups):
+    def __init__(self, pool, mode, parent, cgroups, nvml):
         self.pool, self.mode, self.cgroups, self.node = pool, mode, cgroups, new_id(mode)
         self.dir = pool.dir / self.node
         self.devices = self.dir / "dev"
@@ -91,13 +91,15 @@ class Machine:
         for minor in (*MINORS, UNMANAGED) if parent else ():
             os.mknod(self.devices / str(minor), stat.S_IFCHR | 0o666, os.makedev(195, minor))
         self.set_cards(MINORS)
+        listed = ("--driver", "gpu=cards.Factory", "--driver-param", f"gpu.file={self.dir}/cards")
+        env = {"PYTHONPATH": HERE, "SLOTBUS_STUCK_AFTER_S": 1, "CUDA_VISIBLE_DEVICES": None}
         self.reporter = pool.start_reporter(
             self.node,
             "cpus:8;mem:8192",
-            *("--driver", "gpu=cards.Factory", "--driver-param", f"gpu.file={self.dir}/cards"),
+            *(() if nvml else listed),
             *("--isolation", mode, "--kill-grace", "1", "--health-port", "0"),
             *(("--cgroup-parent", parent) if parent else ()),
-            env={"PYTHONPATH": HERE, "SLOTBUS_STUCK_AFTER_S": 1, "CUDA_VISIBLE_DEVICES": None},
+            env=env | (nvml.env if nvml else {}),
         )
         self.state_dir = self.reporter.state_dir
         self.env = {"SLOTBUS_STATE_DIR": self.state_dir}

@@ -18,6 +18,7 @@ from tests.isolation.machine import (
     own_cgroup,
 )
 from tests.support import wait_for
+from tests.support.nvml import GIB, Card, StandInNvml
 
 
 @pytest.fixture(scope="module")
@@ -193,3 +194,21 @@ def test_a_process_can_attach_itself_and_leave_alive(machine):
     assert process.wait() == 0
     assert process.log().split("\n") == [f"{lease} False", "True True -15 None", ""]
     assert "status 0" in machine.pool.wire.wait_answer(lease, "ended")["detail"]
+
+
+def test_p4_through_nvml_rule_variables_and_usage_agree(core, tmp_path):
+    nvml = StandInNvml(tmp_path, [Card(minor=minor) for minor in MINORS])
+    with machine_in(core, "cgroup2", nvml) as machine:
+        job = machine.run("--gpu", 1)
+        seen, (index,) = job.seen(), job.indexes
+        assert seen["minors"] == minors_of(job)
+        assert seen["env"]["CUDA_VISIBLE_DEVICES"] == nvml.uuid(index)
+
+        def usage_at_work():
+            usage = machine.heartbeat().usage.get(nvml.uuid(index))
+            return usage if usage and usage.utilization == 90 else None
+
+        nvml.change(index, processes={seen["pid"]: GIB, os.getpid(): GIB}, utilization=90)
+        usage = wait_for(usage_at_work, "the card's use to be reported")
+        assert [outsider.pid for outsider in usage.outsiders] == [os.getpid()]
+        assert job.exit() == 0

@@ -70,17 +70,20 @@ class DeviceAccess:
         """A runtime numbers only the cards that it can open, those that nobody manages included."""
         device = self._devices.get(held["id"])
         # A MIG slice has its card's index, which does not name it.
-        if device is None or device.index is None or device.kind == "mig":
+        if device is None or device.kind == "mig" or (number := _number(device)) is None:
             return held
         api = _api(device)
-        if api not in ("cuda", "rocm") or not (index_mode or selector(held).isdecimal()):
+        is_numbered = selector(held).isdecimal() or (index_mode and api == "cuda")
+        if api not in ("cuda", "rocm") or not is_numbered:
             return held
-        skipped = {
-            other.index
-            for other in hidden
-            if _api(other) == api and other.index is not None and other.index < device.index
-        }
-        return {**held, "selector": str(device.index - len(skipped))}
+        others = {_number(other) for other in hidden if _api(other) == api}
+        skipped = sum(other is not None and other < number for other in others)
+        return {**held, "selector": str(number - skipped)}
+
+
+def _number(device: Device) -> int | None:
+    """Its place in its runtime's order, which for AMD cards need not be the index."""
+    return int(device.selector) if device.selector and device.selector.isdecimal() else device.index
 
 
 def _api(device: Device) -> str | None:

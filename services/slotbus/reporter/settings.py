@@ -12,6 +12,8 @@ from slotbus.runtime.service import ServiceSettings
 
 
 class ReporterSettings(MachineSettings, ServiceSettings):
+    section = "reporter"
+
     node: str = Field(default_factory=socket.gethostname, min_length=1, max_length=MAX_NAME_LENGTH)
     state_dir: Path | None = Field(None, description="None: one for each pool and node name")
     isolation: Mode = "auto"
