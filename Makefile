@@ -5,6 +5,9 @@ VENV ?= .venv
 # Most tests wait on other processes, so two cores keep more than two workers busy.
 WORKERS ?= 3
 
+# pip compiles the dependencies. Without a cache, each process would compile Slotbus again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 

@@ -19,7 +19,9 @@ def install(tmp_path, source):
     venv = tmp_path / "venv"
     subprocess.run([*UV, "venv", "--python", sys.executable, venv], check=True)
     wanted = f"slotbus[local-kafka] @ {source}"
-    subprocess.run([*UV, "pip", "install", "--python", venv, wanted], check=True)
+    subprocess.run(
+        [*UV, "pip", "install", "--compile-bytecode", "--python", venv, wanted], check=True
+    )
     return venv / "bin" / "slotbus"
 
 
