@@ -104,7 +104,7 @@ class Reconciler:
             self._journal.end(lease, "rebooted", f"{node.name} rebooted")
             return
         status = report.exit_status if report else None
-        is_clean = report is not None and report.state == "exited" and not status
+        is_clean = report is not None and report.state == "exited" and status == 0
         finished = 1 + sum(process.has_exited for process in lease.processes)
         if is_clean and finished < len(lease.slots):
             seq = self._journal.next_seq
