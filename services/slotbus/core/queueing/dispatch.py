@@ -9,6 +9,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import numpy as np
+
 from slotbus.core.leases import Waiting
 from slotbus.core.node import Node
 from slotbus.core.placement.matcher import match
@@ -44,6 +46,8 @@ class Dispatch:
         self._state, self._admission, self._table = state, admission, state.line.table
         self._gained: dict[Node, None] = {}
         self._was_kept = False
+        self._held_for: str | None = None  # whose reservation held lanes back last time
+        self._spares: dict[Node, tuple[Claim, int, Amounts]] = {}  # with the node's version
 
     def notice(self, gained: Iterable[Node]) -> None:
         self._gained.update(dict.fromkeys(gained))
@@ -97,7 +101,8 @@ class Dispatch:
         return self._first_start(_Round(borrowing, over, shares, nodes, wall, True))
 
     def _first_start(self, current: "_Round") -> Start | None:
-        table, has_narrowed = self._table, False
+        table = self._table
+        has_narrowed = self._narrow_as_before(current)
         while lane := table.first(current.mask, current.shares):
             current.mask[lane.place] = False
             is_awake = table.flags(AWAKE)[lane.place]
@@ -110,7 +115,7 @@ class Dispatch:
             current.over[lane.place], table.flags(AWAKE)[lane.place] = is_over, is_over
             if outcome.claim is not None:
                 self._was_kept = True
-                if not has_narrowed and current.mask.sum() > _FEW:
+                if not has_narrowed and current.mask.any():
                     has_narrowed = True
                     self._narrow_to_spare(current, outcome.claim)
         return None
@@ -144,14 +149,30 @@ class Dispatch:
             current.mask[:] &= ~self._table.sharing(KIND, lane) | self._table.flags(AWAKE)
         return True
 
+    def _narrow_as_before(self, current: "_Round") -> bool:
+        """A reservation that held lanes back last time most likely still does."""
+        reservations = self._admission.reservations
+        if self._held_for is None or not current.mask.any():
+            return False
+        holder = reservations.holder(current.wall)
+        if holder is None or holder.id != self._held_for:
+            return False
+        if (claim := reservations.claim(holder, current.wall)) is None:
+            return False
+        before = np.count_nonzero(current.mask)
+        self._narrow_to_spare(current, claim)
+        self._was_kept |= bool(np.count_nonzero(current.mask) < before)
+        return True
+
     def _narrow_to_spare(self, current: "_Round", claim: Claim) -> None:
         """Drop at once the lanes that could only start in room that is kept from them."""
         table, promises, holder = self._table, self._admission.promises, claim.waiting
         is_reservation = holder.id not in promises
 
         def spare(node: Node) -> Amounts:
-            is_reserved = is_reservation and node.name in claim.counts
-            claims = [claim] if is_reserved else promises.on(node.name)
+            if is_reservation and node.name in claim.counts:
+                return self._spare_beside(node, claim)
+            claims = promises.on(node.name)
             return spare_on(self._state, node, claims) if claims else free_on(node)
 
         hopeful = table.flags(AWAKE) | self._fitting(map(spare, current.nodes), current.nodes)
@@ -165,19 +186,28 @@ class Dispatch:
             hopeful |= current.wall + table.numbers(SHORTEST) <= claim.due
         current.mask[:] &= hopeful
 
+    def _spare_beside(self, node: Node, claim: Claim) -> Amounts:
+        known = self._spares.get(node)
+        if known is None or known[0] is not claim or known[1] != node.version:
+            if len(self._spares) > len(claim.counts):
+                self._spares.clear()
+            known = self._spares[node] = claim, node.version, spare_on(self._state, node, [claim])
+        return known[2]
+
     def _fitting(self, rooms: Iterable[Amounts], nodes: list[Node]) -> Mask | bool:
         return bool(nodes) and self._table.fitting(most_of(rooms), (node.name for node in nodes))
 
     def _rest(self, wall: float) -> None:
         """Nothing may start now. Note what would change that, besides a node that gains."""
         promises, reservations = self._admission.promises, self._admission.reservations
-        self._gained, self.wake = {}, math.inf
+        self._gained, self.wake, self._held_for = {}, math.inf, None
         if promises.claims:
             self.wake = wall + _RECHECK_PROMISES_S
         if self._was_kept:
             claims = list(promises.claims.values())
             if (holder := reservations.holder(wall)) and (held := reservations.claim(holder, wall)):
                 claims.append(held)
+                self._held_for = holder.id
             nodes = self._state.fleet.nodes
             self.notice(nodes[name] for claim in claims for name in claim.counts if name in nodes)
             self.wake = min(self.wake, reservations.next_change(wall))

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import numpy as np
 
 from slotbus.core.leases import Lease, Waiting
-from slotbus.core.node import Node, SlotKey
-from slotbus.core.queueing.amounts import asked_per_slot, over_limit
+from slotbus.core.node import Node, SlotKey, add_units
+from slotbus.core.queueing.amounts import asked_per_slot, covers, free_on, over_limit
 from slotbus.core.queueing.claims import Claim
 from slotbus.core.queueing.fairness import Fairness
 from slotbus.core.queueing.lanes import AT, NEVER_FITS, SEQ, TENANT, Mask
@@ -163,10 +163,19 @@ class Reservations:
         if plan.claim is None or len(gained) > _MOST_NODES_REVISITED:
             return None
         held = [self._state.fleet.nodes[name] for name in plan.claim.counts]
-        if not gained and not any(node in self._changes.touched for node in held):
+        rivals = [node for node in gained if self._may_clear_by(node, holder, began, plan.expected)]
+        if not rivals and not any(node in self._changes.touched for node in held):
             return plan
-        claim, expected = self._make(holder, began, dict.fromkeys([*held, *gained]))
+        claim, expected = self._make(holder, began, dict.fromkeys([*held, *rivals]))
         return _Plan(plan.basis, claim, expected) if claim and expected <= plan.expected else None
+
+    def _may_clear_by(self, node: Node, holder: Waiting, began: float, deadline: float) -> bool:
+        free = free_on(node)
+        for when, minus_token, place, _ in _on(self._state, [node], began):
+            if when > deadline:
+                break
+            add_units(free, node.slots[-minus_token, place][1].profile, 1)
+        return covers(free, asked_per_slot(holder.terms.shape))
 
     def _make(
         self, holder: Waiting, began: float, among: Collection[Node] | None
