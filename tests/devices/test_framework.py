@@ -143,7 +143,7 @@ def test_d8_idle_time_runs_only_while_utilisation_is_known_to_be_zero(driver):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        (through("nvlm"), "no driver 'nvlm'; use one of auto, nvml"),
+        (through("nvlm"), "no driver 'nvlm'; use one of auto, .*nvml"),
         (through("com.example.Factory"), "No module named 'com'"),
         (through("json.JSONDecoder"), "not an ExternalResourceDriverFactory"),
         (through("nvidia-smi", xml="x"), "unknown parameter 'xml'; this driver takes path"),
@@ -216,6 +216,12 @@ def test_a_script_is_called_as_flink_calls_it(tmp_path, monkeypatch, args, passe
     snapshot = look(flink_properties=flink_properties(2, args=args))
     assert [info.get_property("index") for info in snapshot.infos.values()] == ["3", "1"]
     assert (tmp_path / "call").read_text() == f"{psutil.Process().pid} {passed}\n"
+
+
+def test_a_script_is_found_in_the_installation_that_the_configuration_is_from(tmp_path):
+    script(tmp_path / "plugins/external-resource-gpu/nvidia-gpu-discovery.sh", "echo 5")
+    write(tmp_path / "conf/flink-conf.yaml", "\n".join(flink_properties(1)).replace("=", ": "))
+    assert [device.index for device in node(flink_conf=tmp_path / "conf").devices] == [5]
 
 
 def test_a_script_runs_once_while_its_cards_are_watched(tmp_path, monkeypatch):

@@ -119,6 +119,13 @@ def test_more_than_a_working_driver_finds_is_an_error_with_both_numbers(tmp_path
     assert done.stderr == "slotbus: --resources asks for 4 gpu, but the driver finds 2\n"
 
 
+def test_logical_devices_can_be_asked_for_beside_a_working_driver(tmp_path):
+    options = ("--resources", "gpus:2;tpu:1", "--driver", "logical", "--driver", "tpu=logical")
+    devices = discover(*options, env=StandInNvml(tmp_path, [Card()]).env)["devices"]
+    assert column(devices, "id") == ["tpu-0", "gpu-0", "gpu-1"]
+    assert column(devices, "api") == [None, "cuda", "cuda"]
+
+
 def test_d5_a_mismatch_at_the_start_gives_no_logical_devices(tmp_path):
     nvml = StandInNvml(tmp_path, [Card(), Card()])
     nvml.fail(VERSION_MISMATCH)

@@ -4,7 +4,7 @@ import pkgutil
 from importlib.metadata import entry_points
 from typing import Any
 
-from slotbus.devices.config import DriverSpec
+from slotbus.devices.config.spec import FLINK_GPU_FACTORY, DriverSpec
 from slotbus.devices.framework import ExternalResourceDriver
 from slotbus.devices.readings import OPENCL_UNITS
 from slotbus.resources import GPU
@@ -14,6 +14,7 @@ ENTRY_POINT_GROUP = "slotbus.drivers"
 
 _BUILT_IN = {
     "auto": "auto:AutoDriverFactory",
+    "logical": "auto:LogicalDriverFactory",
     "nvml": "nvml:NvmlDriverFactory",
     "nvidia-smi": "nvidia_smi:NvidiaSmiDriverFactory",
     "rocm-smi": "rocm_smi:RocmSmiDriverFactory",
@@ -21,7 +22,6 @@ _BUILT_IN = {
     "script": "script:ScriptDriverFactory",
     "static": "static:StaticDriverFactory",
 }
-_FLINK_GPU_FACTORY = "org.apache.flink.externalresource.gpu.GPUDriverFactory"
 
 
 def create_driver(resource: str, spec: DriverSpec) -> ExternalResourceDriver:
@@ -46,7 +46,7 @@ def create_driver(resource: str, spec: DriverSpec) -> ExternalResourceDriver:
 
 
 def _load(name: str) -> Any:
-    if name in (_FLINK_GPU_FACTORY, "GPUDriverFactory"):
+    if name in (FLINK_GPU_FACTORY, "GPUDriverFactory"):
         return pkgutil.resolve_name(f"{__package__}.drivers.script:GPUDriverFactory")
     if name in _BUILT_IN:
         return pkgutil.resolve_name(f"{__package__}.drivers.{_BUILT_IN[name]}")

@@ -1,8 +1,8 @@
 """A machine with NVIDIA cards, for any process that is started with `nvml.env`.
 
-    nvml = StandInNvml(tmp_path, [Card(minor=2), Card(minor=3)])
-    reporter = pool.start("reporter", "--node", "n1", env=nvml.env)
-    nvml.change(1, processes={4242: 40 * GIB})
+nvml = StandInNvml(tmp_path, [Card(minor=2), Card(minor=3)])
+reporter = pool.start("reporter", "--node", "n1", env=nvml.env)
+nvml.change(1, processes={4242: 40 * GIB})
 """
 
 import functools

@@ -6,7 +6,14 @@ from pathlib import Path
 
 from slotbus.devices.config.flink_files import read_entries
 from slotbus.devices.config.flink_memory import task_memory
-from slotbus.devices.config.spec import DriverSpec, Entries, Entry, NodeSpec, file_in
+from slotbus.devices.config.spec import (
+    FLINK_GPU_FACTORY,
+    DriverSpec,
+    Entries,
+    Entry,
+    NodeSpec,
+    file_in,
+)
 from slotbus.resources import GPU, SIZE_FIELDS, UNIT, ResourceError, to_units
 from slotbus.runtime.errors import ConfigError
 
@@ -35,6 +42,10 @@ def read_flink(path: Path | None, properties: Sequence[str]) -> NodeSpec:
     for name, (size, entry) in task_memory(entries).items():
         spec.set_amount(name, size, entry.origin)
     _read_external_resources(entries, spec)
+    for driver in spec.drivers.values():
+        if path and driver.name == FLINK_GPU_FACTORY:
+            # Flink's start scripts set FLINK_HOME to the folder above conf/; nothing does here.
+            driver.params.setdefault("flink-home", str(_file(path).absolute().parent.parent))
     return spec
 
 

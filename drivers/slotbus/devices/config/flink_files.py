@@ -16,7 +16,7 @@ _MAX_DEPTH = 16
 
 def read_entries(path: Path) -> list[Entry]:
     """`flink-conf.yaml` is not YAML. Under another name, a file is read as whichever it is."""
-    text = read_text(path)
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     is_nested = re.search(r"^[^\s#:][^#:]*:\s*(#.*)?\n(\s*(#.*)?\n)*\s+[^\s#]", text, re.MULTILINE)
     if path.name == "flink-conf.yaml" and not is_nested:
         return list(_flat_entries(text, path))

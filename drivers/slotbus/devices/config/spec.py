@@ -8,6 +8,8 @@ from slotbus.messages import ItemPool, limits
 from slotbus.resources import UNIT, ResourceError, parse_size
 from slotbus.runtime.errors import ConfigError
 
+FLINK_GPU_FACTORY = "org.apache.flink.externalresource.gpu.GPUDriverFactory"
+
 
 @dataclass
 class DriverSpec:

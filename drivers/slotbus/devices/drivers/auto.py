@@ -12,6 +12,7 @@ from slotbus.devices.drivers.tools import Params
 from slotbus.devices.framework import ExternalResourceDriverFactory
 from slotbus.devices.readings import Reading, SurveyingDriver
 from slotbus.devices.selection import mask_entries
+from slotbus.resources import GPU
 
 
 def vendor_driver(params: Params) -> SurveyingDriver | None:
@@ -39,8 +40,8 @@ def _has_nvml() -> bool:
 
 
 class AutoDriver(SurveyingDriver):
-    def __init__(self, params: Params) -> None:
-        self._vendor = vendor_driver(params)
+    def __init__(self, params: Params, vendor: SurveyingDriver | None) -> None:
+        self._vendor = vendor
         self._listed = params.text("devices", "auto")
         self.interval_s = self._vendor.interval_s if self._vendor else None
 
@@ -54,6 +55,8 @@ class AutoDriver(SurveyingDriver):
 
 def _logical(resource: str, count: int) -> list[Reading]:
     """A job may reach real cards by these numbers, so they are the mask's where there is one."""
+    if resource != GPU:
+        return [Reading(f"{resource}-{at}", index=at, kind="logical") for at in range(count)]
     masked = mask_entries(os.environ.get("CUDA_VISIBLE_DEVICES", ""))
     others = (name for name in map(str, itertools.count()) if name not in masked)
     return [
@@ -66,4 +69,12 @@ def _logical(resource: str, count: int) -> list[Reading]:
 
 class AutoDriverFactory(ExternalResourceDriverFactory):
     def create_external_resource_driver(self, config: Mapping[str, str]) -> AutoDriver:
-        return AutoDriver(Params(config, "root", "xid-hold-s"))
+        params = Params(config, "root", "xid-hold-s")
+        return AutoDriver(params, vendor_driver(params))
+
+
+class LogicalDriverFactory(ExternalResourceDriverFactory):
+    """As if no driver were installed: for trying Slotbus out with more cards than there are."""
+
+    def create_external_resource_driver(self, config: Mapping[str, str]) -> AutoDriver:
+        return AutoDriver(Params(config), None)

@@ -37,6 +37,7 @@ class NvmlDriver(SurveyingDriver):
         self._event_set: Any = None
         self._watched: dict[int | None, str] = {}
         self._cards: dict[int, Reading] = {}
+        self._is_sliced: dict[str, bool] = {}
         self._linked: list[str] = []
         self._links: dict[str, dict[str, str]] = {}
 
@@ -125,11 +126,8 @@ class NvmlDriver(SurveyingDriver):
             card = replace(card, state="unhealthy", reason=fault)
         card = self._xids.judge(card, time.monotonic())
         slices = queries.mig_slices(handle, card, self._root)
-        if slices is None:
-            return [card]
-        family = nvidia.mig_family(card, slices)
-        self._cards[card.index or 0] = family[0]
-        return family
+        self._is_sliced[card.id] = slices is not None
+        return [card] if slices is None else nvidia.mig_family(card, slices)
 
     def _unreachable(self, index: int, count: int, error: Any) -> Reading:
         card = self._cards.get(index)
@@ -139,9 +137,10 @@ class NvmlDriver(SurveyingDriver):
             card = listed[index] if len(listed) == count else nameless
         if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
             return card.unseen("unavailable", "the reporter may not open it")
-        lost = replace(card.unseen("lost", ""), state="lost", reason=f"NVML: {error}")
-        lost = self._xids.judge(lost, time.monotonic())
-        return lost if card.counts else replace(lost, state="unavailable", is_silent=True)
+        lost = self._xids.judge(card.unseen("lost", f"NVML: {error}"), time.monotonic())
+        if self._is_sliced.get(card.id):
+            return replace(lost, state="unavailable", is_silent=True)
+        return lost
 
 
 def _address(handle: Any) -> int | None:

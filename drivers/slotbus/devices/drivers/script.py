@@ -22,8 +22,9 @@ class ScriptDriver(SurveyingDriver):
     """The script runs once, since it may claim cards. The vendor's driver then watches them."""
 
     def __init__(self, params: Params, *, finds_gpus: bool) -> None:
-        home = Path(os.environ.get("FLINK_HOME") or Path.cwd())
-        self._script = (home / (params.path(_PATH) or _FLINK_SCRIPT)).absolute()
+        homes = filter(None, (os.environ.get("FLINK_HOME"), ".", params.text("flink-home")))
+        places = [Path(home, params.path(_PATH) or _FLINK_SCRIPT).absolute() for home in homes]
+        self._script = next(filter(Path.is_file, places), places[0])
         if not self._script.is_file():
             raise ConfigError(f"the discovery script {self._script} does not exist; set {_PATH}")
         if not os.access(self._script, os.X_OK):
