@@ -1,0 +1,7 @@
+from typing import Literal, NamedTuple
+
+
+class Finding(NamedTuple):
+    check: str
+    status: Literal["ok", "warning", "failed"]
+    detail: str
