@@ -54,6 +54,11 @@ class Leading:
     async def _read_inputs(self) -> None:
         leader = self._leader
         reader = self._bus.reader({(topic, 0): leader.handled[topic] for topic in INPUTS})
+        # Reading resumes at or before what was decided, so it alone could miss a recreated topic.
+        ends = await persistently(lambda: self._bus.end_offsets(_PARTITIONS))
+        for (topic, _), end in ends.items():
+            if end < leader.decided[topic]:
+                await self._skip_lost(reader, OffsetGoneError(topic, 0, leader.decided[topic]))
         while True:
             try:
                 polled = await persistently(lambda: reader.poll(1.0, max_records=2000))
