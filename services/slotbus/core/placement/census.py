@@ -97,6 +97,7 @@ class Census:
         self.generation = 0  # rises when what was worked out for a kind may no longer hold
         self._places: dict[Node, int] = {}  # kept while a node is closed, so that order is stable
         self._next_place = 0
+        self._freed = self._taken = 0
         self._vacancies: dict[VacancyKey, Vacancy] = {}
         self._kinds: dict[Hashable, Kind] = {}
         self._asked: dict[str, None] = {}  # the attributes that tell kinds apart
@@ -104,6 +105,12 @@ class Census:
 
     def vacancies(self) -> Collection[Vacancy]:
         return self._vacancies.values()
+
+    def turnover(self) -> float:
+        """GPU given back over GPU taken, at most 1. Each call halves the weight of the past."""
+        ratio = min(1.0, self._freed / max(1, self._taken))
+        self._freed, self._taken = self._freed // 2, self._taken // 2
+        return ratio
 
     def clear_memos(self) -> None:
         for vacancy in self._vacancies.values():
@@ -117,8 +124,13 @@ class Census:
             changes.reshaped.clear()
         for node in changes.touched:
             if member := self.members.get(node):
+                before = member.vacancy
                 self._leave(member)
-                self._join(member)
+                after = self._join(member)
+                if before is not None and after.gpu > before.gpu:
+                    self._freed += after.gpu - before.gpu
+                elif before is not None:
+                    self._taken += before.gpu - after.gpu
         changes.touched.clear()
         changes.gained.clear()
 
@@ -157,6 +169,7 @@ class Census:
         total = machine.total.units
         key = (
             total.get(GPU, 0),
+            total.get("cpu", 0),
             tuple([name for name in total if name not in _RANKED]),
             tuple([(role, tuple(kept.units)) for role, kept in machine.reserved.items()]),
             tuple(map(machine.attributes.get, self._asked)),
@@ -174,7 +187,7 @@ class Census:
         index = card.index if f"{card.resource}.index" in self._asked else None
         return key, index, *map(card.attributes.get, self._asked)
 
-    def _join(self, member: Member) -> None:
+    def _join(self, member: Member) -> Vacancy:
         key = member.key()
         if (vacancy := self._vacancies.get(key)) is None:
             vacancy = self._vacancies[key] = Vacancy(key)
@@ -184,6 +197,7 @@ class Census:
         for shelf in self._shelves(vacancy):
             shelf.pop(vacancy, None)
             shelf[vacancy] = None
+        return vacancy
 
     def _leave(self, member: Member) -> None:
         if (vacancy := member.vacancy) is None:

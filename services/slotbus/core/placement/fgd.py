@@ -4,9 +4,9 @@ import bisect
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 
-from slotbus.core.placement.policy import Policy
+from slotbus.core.placement.policy import Lesson, Policy
 from slotbus.core.placement.vacancies import Ask, Kind, Vacancy, ask_of
 from slotbus.core.terms import Shape
 from slotbus.resources import UNIT, ResourceProfile
@@ -26,9 +26,9 @@ class Fgd(Policy):
         self._popular: list[tuple[Shape, float]] = []
         self._cpus: list[int] = []
 
-    def learn(self, mix: Mapping[Shape, float], vacancies: Collection[Vacancy]) -> bool:
+    def learn(self, lesson: Lesson) -> bool:
         weights: dict[Shape, float] = defaultdict(float)
-        for shape, weight in mix.items():
+        for shape, weight in lesson.mix.items():
             weights[_as_published(shape)] += weight
         popular, covered, wanted = [], 0.0, _POPULAR * sum(weights.values())
         for shape in sorted(weights, key=lambda shape: -weights[shape]):

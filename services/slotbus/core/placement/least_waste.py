@@ -1,14 +1,13 @@
 """The default policy: the place that adds least to a node's expected waste, in GPUs."""
 
 import bisect
-from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from slotbus.core.placement import waste_model
-from slotbus.core.placement.policy import Policy
+from slotbus.core.placement.holes import STEP, Holes
+from slotbus.core.placement.policy import Lesson, Policy
 from slotbus.core.placement.vacancies import Ask, Kind, Vacancy
-from slotbus.core.placement.waste_model import STEP, Hunger, Large
-from slotbus.core.terms import Shape
+from slotbus.core.placement.waste_model import Hunger, Large
 from slotbus.resources import UNIT
 
 _MOST_COPIES = 16
@@ -16,12 +15,16 @@ _MOST_COPIES = 16
 
 class Weights(NamedTuple):
     patience: float = 30.0  # how many requests a hole on a card waits for its best piece
+    turnover: float = 0.6  # how much less it waits where leases end
+    glut: float = 0.15  # and where holes outnumber the shares to come
     hunger: float = 0.5  # of free GPU that the node's CPU or memory cannot feed
     hunger_ignored: float = 0.03
     model: float = 0.5  # of free GPU of a kind that constrained requests will use up
     large: float = 0.2  # of room for multi-card requests, by their volume
     scarce: float = 0.3  # of such room where it is running out
-    prior: float = 1.0  # imagined requests for the whole of the largest machine
+    prior: float = 0.5  # imagined requests for the whole of the largest machine
+    nearly: float = 0.4  # of idle cards that would be such room if others left
+    returning: float = 0.2  # the part of a machine that counts as supply though it is taken
     together: float = 1e-4  # breaks ties in favour of keeping idle cards on one node
 
 
@@ -37,20 +40,23 @@ class LeastWaste(Policy):
     """A node's waste is what is left of each card's hole, plus the GPU that its CPU or memory
     cannot feed, less the worth of its room for requests that fit in few other places."""
 
-    most_scored = 128
+    most_scored = 32
 
     def __init__(self, weights: Weights | None = None) -> None:
         self._weights = weights or Weights()
-        self.learn({}, ())
+        self.learn(Lesson({}, (), 0.0))
 
-    def learn(self, mix: Mapping[Shape, float], vacancies: Collection[Vacancy]) -> bool:
+    def learn(self, lesson: Lesson) -> bool:
+        mix, vacancies, turnover = lesson
         weights, demands = self._weights, waste_model.demands_of(mix, vacancies)
-        self._holes = waste_model.hole_waste(demands, weights.patience)
+        holes = Holes(demands, weights.patience)
+        haste = weights.turnover * turnover + weights.glut * holes.glut(vacancies)
+        self._holes = holes.waste(min(1.0, haste))
         cpus = [(demand.ask.cpu / demand.ask.gpu, demand.volume) for demand in demands]
         memories = [(demand.ask.memory / demand.ask.gpu, demand.volume) for demand in demands]
         self._cpu_hunger = Hunger(cpus, weights.hunger_ignored, weights.hunger)
         self._memory_hunger = Hunger(memories, weights.hunger_ignored, weights.hunger)
-        self._limited = waste_model.limited_pressure(demands, vacancies)
+        self._limited = waste_model.limited_pressure(demands, vacancies, weights.returning)
         self._large = waste_model.large_requests(demands, vacancies, weights.prior)
         # Between these amounts a node has room for the same large requests.
         copies = range(1, _MOST_COPIES + 1)
@@ -74,13 +80,10 @@ class LeastWaste(Policy):
             return cost - self._credit(prices, idle - cards, cpu, memory), 0
         holes, least, chosen = self._holes, 1e9, 0
         for room in vacancy.rooms:
-            if room == UNIT:
-                break
-            if (
-                room >= share
-                and (change := holes[(room - share) // STEP] - holes[room // STEP]) < least
-            ):
-                least, chosen = change, room
+            if share <= room < UNIT:
+                change = holes[(room - share) // STEP] - holes[room // STEP]
+                if change < least:
+                    least, chosen = change, room
         if chosen:
             least -= self._credit(prices, idle, cpu, memory)
         if idle:
@@ -103,8 +106,9 @@ class LeastWaste(Policy):
         return credit
 
     def _worth(self, served: list[Large], idle: int, cpu: int, memory: int) -> float:
-        common = scarce = 0.0
+        common = scarce = near = 0.0
         for _, ask, volume, pressure in served:
+            near += volume * ask.cards * ((min(idle, ask.cards) - 1) / (ask.cards - 1)) ** 2
             if ask.cards <= idle and ask.cpu <= cpu and ask.memory <= memory:
                 amounts = ((idle, ask.cards), (cpu, ask.cpu), (memory, ask.memory))
                 cards = ask.cards * min(_MOST_COPIES, *[free // n for free, n in amounts if n])
@@ -112,10 +116,16 @@ class LeastWaste(Policy):
                 scarce = max(scarce, min(1.0, pressure) ** 2 * cards)
         weights = self._weights
         return (
-            weights.large * common + weights.scarce * scarce + weights.together * idle * (idle - 1)
+            weights.nearly * near
+            + weights.large * common
+            + weights.scarce * scarce
+            + weights.together * idle * (idle - 1)
         )
 
     def _prices(self, kind: Kind) -> _Prices:
         pressure = sum(part for shape, part in self._limited if kind.admits(shape))
-        large = [large for large in self._large if kind.admits(large.shape)]
-        return _Prices(self._weights.model * min(1.0, pressure) ** 2 / UNIT, large, {})
+        cpu = kind.machine.total.units.get("cpu", 0)
+        large = [each for each in self._large if each.ask.gpu <= kind.gpus and each.ask.cpu <= cpu]
+        large = [each for each in large if kind.admits(each.shape)]
+        price = self._weights.model * min(1.0, pressure) ** 2
+        return _Prices(price / UNIT, large, {})

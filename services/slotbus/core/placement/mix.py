@@ -4,7 +4,7 @@ import heapq
 
 from slotbus.core.terms import Shape
 
-_LONGEST_INTERVAL = 1024
+_LONGEST_INTERVAL = 2048
 _HALF_LIFE = 16_384
 _MOST_SHAPES = 512
 
@@ -16,12 +16,12 @@ class Mix:
         self._due = 1
 
     def add(self, shape: Shape) -> bool:
-        """True when it is time to learn: after 1, 2, 4 and so on requests, then at intervals."""
+        """True when it is time to learn: often at first, then at a fixed interval."""
         self.weights[shape] = self.weights.get(shape, 0) + 1
         self._seen += 1
         if self._seen < self._due:
             return False
-        interval = min(self._seen, _LONGEST_INTERVAL)
+        interval = min(1 + self._seen // 3, _LONGEST_INTERVAL)
         self._due += interval
         fading = 0.5 ** (interval / _HALF_LIFE)
         # Newest first, so that of equally rare shapes the old ones are forgotten.

@@ -10,6 +10,7 @@ from slotbus.core.placement.gangs import fit_gang
 from slotbus.core.placement.matcher import match, shortage
 from slotbus.core.placement.mix import Mix
 from slotbus.core.placement.policies import make_policy
+from slotbus.core.placement.policy import Lesson
 from slotbus.core.placement.ranking import Entry, Ranking, ask_on, score
 from slotbus.core.placement.vacancies import Vacancy, ask_of
 from slotbus.core.slots import Slot
@@ -87,7 +88,8 @@ class Placer:
 
     def _learn(self) -> None:
         self._is_lesson_due = False
-        if self._policy.learn(self._mix.weights, self._census.vacancies()):
+        lesson = Lesson(self._mix.weights, self._census.vacancies(), self._census.turnover())
+        if self._policy.learn(lesson):
             self._census.clear_memos()
             self._rankings.clear()
 

@@ -2,14 +2,13 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable
 from importlib import metadata
 
 from slotbus.core.placement.fgd import Fgd
 from slotbus.core.placement.least_waste import LeastWaste
-from slotbus.core.placement.policy import BestFit, FirstFit, Policy, Spread
+from slotbus.core.placement.policy import BestFit, FirstFit, Lesson, Policy, Spread
 from slotbus.core.placement.vacancies import Ask, Vacancy
-from slotbus.core.terms import Shape
 
 ENTRY_POINT_GROUP = "slotbus.policies"
 
@@ -63,9 +62,9 @@ class _Guest(Policy):
         except Exception as error:
             self._give_up(error)
 
-    def learn(self, mix: Mapping[Shape, float], vacancies: Collection[Vacancy]) -> bool:
+    def learn(self, lesson: Lesson) -> bool:
         try:
-            return self._policy.learn(mix, vacancies)
+            return self._policy.learn(lesson)
         except Exception as error:
             self._give_up(error)
             return True

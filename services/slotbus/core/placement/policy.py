@@ -3,6 +3,7 @@
 import bisect
 import sys
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 from slotbus.core.placement.vacancies import Ask, Vacancy
 from slotbus.core.terms import Shape
@@ -12,14 +13,20 @@ from slotbus.resources import UNIT
 _CORES_PER_GPU = 16
 
 
+class Lesson(NamedTuple):
+    mix: Mapping[Shape, float]  # how often each was asked for lately
+    vacancies: Collection[Vacancy]
+    turnover: float  # 0 while the fleet only fills, 1 when as much leaves as comes
+
+
 class Policy:
     """Ranks the places that fit. It cannot refuse one, nor make one fit."""
 
     most_scored = sys.maxsize
     """How many places that fit are newly scored for one request, the latest to change first."""
 
-    def learn(self, mix: Mapping[Shape, float], vacancies: Collection[Vacancy]) -> bool:
-        """Called now and then with recent requests' weights. True if costs have changed."""
+    def learn(self, lesson: Lesson) -> bool:
+        """Called now and then. True if costs have changed."""
         return False
 
     def cost(self, vacancy: Vacancy, ask: Ask) -> tuple[float, int]:

@@ -52,7 +52,7 @@ def is_identity(name: str) -> bool:
 
 
 class Kind:
-    """Machines with the same cards, and equal in every attribute that was asked about."""
+    """Machines with the same cards and cores, and equal in every attribute that was asked about."""
 
     __slots__ = ("_verdicts", "card_memory", "gpus", "key", "machine", "members", "memo")
 

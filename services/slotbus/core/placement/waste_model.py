@@ -5,18 +5,15 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from slotbus.core.placement.vacancies import Ask, Kind, Vacancy, ask_of
 from slotbus.core.terms import Shape
 from slotbus.resources import UNIT, ResourceProfile
 
-STEPS = 1000
-STEP = UNIT // STEPS
-_MOST_SIZES = 64
 _MOST_LIMITED = 24
+_MOST_KINDS = 128
 _MOST_LARGE = 16
 _MOST_SURVEYED = 2000
+_ANYWHERE = Shape(ResourceProfile(extended={"gpu": 1}))
 
 
 class Demand(NamedTuple):
@@ -43,44 +40,6 @@ def demands_of(mix: Mapping[Shape, float], vacancies: Collection[Vacancy]) -> li
     asks = [(shape, ask_of(shape, usual_memory), n * shape.count) for shape, n in mix.items()]
     total = sum(ask.gpu * slots for _, ask, slots in asks)
     return [Demand(s, ask, n, ask.gpu * n / total) for s, ask, n in asks if ask.gpu]
-
-
-def hole_waste(demands: Sequence[Demand], patience: float) -> list[float]:
-    """For each room on a card, in steps, the GPUs that will be left of it.
-
-    A hole gets its best piece with chance 1 - exp(-patience x that size's frequency), failing that
-    the next best, and so on.
-    """
-    counts: dict[int, float] = defaultdict(float)
-    for demand in demands:
-        counts[max(1, min(demand.ask.gpu, UNIT) // STEP)] += demand.slots
-    total = sum(counts.values())
-    while len(counts) > _MOST_SIZES:
-        counts = _coarser(counts)
-    sizes = np.array(sorted(size for size in counts if size < STEPS), dtype=int)
-    frequency = np.array([counts[size] / total for size in sizes])
-    left = np.arange(STEPS + 1, dtype=float)
-    # A hole depends only on those smaller by at least the smallest size, so do that many at once.
-    block = int(sizes[0]) if len(sizes) else STEPS
-    for start in range(block, STEPS, block):
-        rooms = np.arange(start, min(start + block, STEPS))
-        rest = rooms[:, None] - sizes
-        outcomes = np.where(rest >= 0, left[np.maximum(rest, 0)], rooms[:, None])
-        order = np.argsort(outcomes, axis=1, kind="stable")
-        unfilled = np.exp(-patience * frequency[order].cumsum(axis=1))
-        chances = -np.diff(unfilled, axis=1, prepend=1.0)
-        expected = (chances * np.take_along_axis(outcomes, order, axis=1)).sum(axis=1)
-        left[rooms] = expected + unfilled[:, -1] * rooms
-    left[STEPS] = 0
-    return (left / STEPS).tolist()  # type: ignore[no-any-return]
-
-
-def _coarser(counts: Mapping[int, float]) -> dict[int, float]:
-    """Merge the rarest size into the next larger."""
-    rarest = min(counts.keys() - {max(counts)}, key=lambda size: (counts[size], size))
-    merged = dict(counts)
-    merged[min(size for size in counts if size > rarest)] += merged.pop(rarest)
-    return merged
 
 
 class Hunger:
@@ -119,21 +78,26 @@ class Hunger:
 
 
 def limited_pressure(
-    demands: Sequence[Demand], vacancies: Collection[Vacancy]
+    demands: Sequence[Demand], vacancies: Collection[Vacancy], returning: float
 ) -> list[tuple[Shape, float]]:
-    """For requests that only some machines admit: the part of those machines that they will need."""
+    """For requests that only some machines admit: the part of those that they will need.
+
+    Supply is the GPU that is free, and the part `returning` of all GPU, which may come free.
+    """
     volumes: dict[Shape, float] = defaultdict(float)
     for shape, _, _, volume in demands:
         if shape.constraints or shape.gpu_memory:
             volumes[_limits_of(shape)] += volume
     free: Counter[Kind] = Counter()
-    for vacancy in _survey(vacancies) if volumes else ():
-        free[vacancy.kind] += vacancy.gpu * len(vacancy.places)
+    for vacancy in vacancies if volumes else ():
+        free[vacancy.kind] += int(vacancy.gpu + returning * vacancy.kind.gpus) * len(vacancy.places)
     pressures = []
+    kinds = free.most_common(_MOST_KINDS)
+    supply = sum(gpu for _, gpu in kinds)
     for shape in sorted(volumes, key=lambda shape: -volumes[shape])[:_MOST_LIMITED]:
-        admitted = sum(gpu for kind, gpu in free.items() if kind.admits(shape))
-        if admitted < free.total():
-            pressures.append((shape, volumes[shape] * free.total() / max(admitted, STEP)))
+        admitted = sum(gpu for kind, gpu in kinds if kind.admits(shape))
+        if admitted < supply:
+            pressures.append((shape, volumes[shape] * supply / max(admitted, 1)))
     return pressures
 
 
@@ -168,7 +132,7 @@ def large_requests(
 
 
 def _commonest(volumes: Mapping[tuple[Shape, Ask], float]) -> list[tuple[Shape, Ask, float]]:
-    """Too many are merged by their number of cards, each run into its hungriest."""
+    """The rare ones are merged by their number of cards, into the least that any of them asks."""
     if len(volumes) <= _MOST_LARGE:
         return [(shape, ask, volume) for (shape, ask), volume in volumes.items()]
     ranked = sorted(volumes, key=lambda key: -volumes[key])
@@ -187,12 +151,9 @@ def _covers(larger: Ask, ask: Ask) -> bool:
 
 
 def _survey(vacancies: Collection[Vacancy]) -> list[Vacancy]:
-    """Those with free GPU; of very many, the shared ones and an even sample of the rest."""
+    """Those with free GPU or, of very many, an even sample."""
     free = [vacancy for vacancy in vacancies if vacancy.gpu]
     return free[:: 1 + len(free) // _MOST_SURVEYED]
-
-
-_ANYWHERE = Shape(ResourceProfile(extended={"gpu": 1}))
 
 
 def _limits_of(shape: Shape) -> Shape:
