@@ -1,0 +1,164 @@
+"""Messages and answers, held against the ledger and against each other."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from slotbus.audit.books import Books
+from slotbus.audit.evidence import Scan
+from slotbus.audit.lives import Life, places_of
+from slotbus.audit.report import Report
+from slotbus.audit.standing import Announced
+from slotbus.messages import MessageError, Request, decode_request, topics
+from slotbus.messages.dead_letters import return_address
+
+_STATES = ("granted", "queued", "rejected", "ended")
+_OF_A_LEASE = ("granted", "renewed", "notice")
+_NOT_THE_BODY = {"nonce", "reply_partition", "secret", "tenant_key", "constraints"}
+
+
+class _Sent(NamedTuple):
+    where: str
+    at: float
+    reply: int
+
+
+def check_answer(where: str, answer: Mapping[str, Any], books: Books, report: Report) -> None:
+    """Guarantee 2: whatever was said of a request is a decision that stands."""
+    kind, request_id, seq = answer.get("type"), answer.get("request_id"), answer.get("seq")
+    if kind not in (*_STATES, *_OF_A_LEASE) or type(seq) is not int or type(request_id) is not str:
+        return
+    lives = books.lives.get(request_id, ())
+    life = next((life for life in lives if _says(answer, life)), None)
+    if life is None and seq <= books.first_seq and not _must_be_in_snapshot(answer, lives):
+        report.skip("answers", "their decisions were trimmed from the ledger")
+    elif life is None:
+        rule = "lost_grant" if kind in _OF_A_LEASE else "lost_decision"
+        detail = f"{where} says {kind} to {request_id} at seq {seq}, and no batch that stands does"
+        report.violate(2, rule, detail)
+    elif kind == "granted" and life.places not in (None, _places(answer)):
+        report.violate(2, "changed_grant", f"{where} gives {request_id} other slots than its grant")
+
+
+def _says(answer: Mapping[str, Any], life: Life) -> bool:
+    if answer["type"] in _OF_A_LEASE:
+        return life.token == answer["seq"] == answer.get("token")
+    if answer["type"] == "queued":
+        return life.queued_seq == answer["seq"]
+    return life.ending is not None and life.ending[:2] == (answer["seq"], answer["type"])
+
+
+def _must_be_in_snapshot(answer: Mapping[str, Any], lives: list[Life] | tuple[()]) -> bool:
+    """A lease that began after the snapshot's request of that id cannot have been forgotten."""
+    if answer["type"] not in _OF_A_LEASE or not lives or lives[0].begun is not None:
+        return False
+    known = lives[0].queued_seq or lives[0].token
+    return known is not None and known < answer["seq"]
+
+
+def _places(answer: Mapping[str, Any]) -> int | None:
+    try:
+        return places_of(answer["slots"])
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+class Conversations:
+    def __init__(self, books: Books, announced: Announced, report: Report) -> None:
+        self._books, self._announced, self._report = books, announced, report
+        self._unanswered: dict[tuple[str, str | int], _Sent] = {}
+        self._without_nonce: defaultdict[str, list[_Sent]] = defaultdict(list)
+        # By id and nonce: a token, or a hash of a request's body. None if they were used twice.
+        self._carried: dict[tuple[str, str | int], tuple[str, int] | None] = {}
+        self._bodies: dict[tuple[str, str], int] = {}
+
+    def on_input(self, topic: str, offset: int, at: float, raw: bytes | None) -> None:
+        if (address := return_address(raw)) is None:
+            return
+        request_id, reply, nonce = address
+        if nonce is not None and topic == topics.REQUESTS:
+            carried = _carried(raw)
+            is_alone = self._carried.setdefault((request_id, nonce), carried) == carried
+            self._carried[request_id, nonce] = carried if is_alone else None
+        if offset >= self._announced.offsets.get(topic, 0):
+            self._report.skip("messages", "no allocator has finished answering them yet")
+            return
+        self._report.checked["messages"] += 1
+        sent = _Sent(f"offset {offset} of {topic}", at, reply)
+        if nonce is None:
+            self._without_nonce[request_id].append(sent)
+        else:
+            self._unanswered[request_id, nonce] = sent
+
+    def read_answers(self, matches: Scan, slack_s: float) -> None:
+        plain: Counter[str] = Counter()
+        told: dict[str, int] = {}
+        for entry, answer in matches.maps():
+            request_id, nonce, seq = map(answer.get, ("request_id", "nonce", "seq"))
+            if type(request_id) is not str:
+                continue
+            self._report.checked["answers"] += 1
+            check_answer(f"offset {entry.offset} of matches", answer, self._books, self._report)
+            if isinstance(nonce, str | int):
+                self._unanswered.pop((request_id, nonce), None)
+                self._check_reply(request_id, nonce, answer)
+            elif request_id in self._without_nonce and answer.get("type") != "notice":
+                plain[request_id] += 1
+            if answer.get("type") in _STATES and type(seq) is int:
+                told[request_id] = max(seq, told.get(request_id, 0))
+        whole_since = [since + slack_s for since in matches.whole_since]
+        self._check_all_answered(plain, whole_since)
+        self._check_all_told(told, whole_since)
+
+    def _check_reply(self, request_id: str, nonce: str | int, answer: Mapping[str, Any]) -> None:
+        carried, kind = self._carried.get((request_id, nonce)), answer.get("type")
+        if carried is None or kind not in (*_STATES, "renewed"):
+            return
+        (what, value), seq = carried, answer.get("seq")
+        if what == "token" and answer.get("token") not in (None, value):
+            detail = f"{request_id} was told {kind} for token {value}, not its {answer['token']}"
+            self._report.violate(4, "stale_token", detail)
+        elif what == "body" and self._bodies.setdefault((request_id, str(seq)), value) != value:
+            detail = f"{request_id} was told {kind} for two different bodies"
+            self._report.violate(2, "conflict_accepted", detail)
+
+    def _check_all_answered(self, plain: Counter[str], whole_since: list[float]) -> None:
+        owed = [(request_id, sent) for (request_id, _), sent in self._unanswered.items()]
+        for request_id, messages in self._without_nonce.items():
+            # With no nonce, all that can be told is that there are fewer answers than messages.
+            kept = [sent for sent in messages if sent.at >= _since(whole_since, sent.reply)]
+            owed += [(request_id, sent) for sent in kept[plain[request_id] :]]
+        for request_id, sent in owed:
+            if sent.at < _since(whole_since, sent.reply):
+                self._report.skip("messages", "their answers may have aged out of matches")
+            else:
+                self._report.violate(3, "unanswered", f"{request_id} at {sent.where} has no answer")
+
+    def _check_all_told(self, told: Mapping[str, int], whole_since: list[float]) -> None:
+        """A request that leaves the queue, or a lease that ends, is told without asking."""
+        for request_id, lives in self._books.lives.items():
+            life = lives[-1]
+            last = life.ending
+            seq, moment = (last.seq, last.moment) if last else (life.token, life.granted)
+            if not (seq and moment) or moment.batch > self._announced.batch:
+                continue
+            if told.get(request_id, 0) < seq and moment.at >= _since(whole_since, life.reply):
+                detail = f"{request_id} was never told of decision {seq} in batch {moment.batch}"
+                self._report.violate(3, "unannounced", detail)
+
+
+def _since(whole_since: list[float], reply: int) -> float:
+    return whole_since[reply if 0 <= reply < len(whole_since) else 0] if whole_since else math.inf
+
+
+def _carried(raw: bytes | None) -> tuple[str, int] | None:
+    try:
+        message = decode_request(raw)
+    except MessageError:
+        return None
+    if isinstance(message, Request):
+        # Constraints can be spelt in several ways, so they are left out.
+        body = (value for name, value in message.__dict__.items() if name not in _NOT_THE_BODY)
+        return "body", hash(tuple(body))
+    return None if message.token is None else ("token", message.token)

@@ -1,0 +1,71 @@
+"""Evidence from a pool's topics, which may be in use."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+from slotbus.audit.checker import check
+from slotbus.audit.evidence import Entry, Evidence, Observation, Span, UnreadableError
+from slotbus.audit.report import Report
+from slotbus.bus import AccessDeniedError, Bus, BusError, BusSettings, OffsetGoneError, Partition
+from slotbus.messages import topics
+
+_IN_ORDER = (
+    *(topics.MATCHES, topics.ATTACHMENTS, topics.SNAPSHOTS),
+    topics.LEDGER,
+    *(topics.REQUESTS, topics.COMMANDS, topics.HEARTBEATS),
+)
+_ATTEMPTS = 3
+_MOST_EMPTY_POLLS = 30
+
+
+def audit_pool(settings: BusSettings, observed: Sequence[Observation] = ()) -> Report:
+    """The checker pulls records, and the event loop runs only while it waits for more."""
+    with asyncio.Runner() as runner:
+        bus = Bus(settings)
+        try:
+            runner.run(bus.find_topics(topics.LEDGER))
+            for _ in range(_ATTEMPTS - 1):
+                with contextlib.suppress(_TrimmedError):
+                    return check(_evidence(runner, bus, observed))
+            return check(_evidence(runner, bus, observed))
+        finally:
+            runner.run(bus.close())
+
+
+class _TrimmedError(BusError):
+    """Records were deleted between looking at a partition's start and reading from there."""
+
+
+def _evidence(runner: asyncio.Runner, bus: Bus, observed: Sequence[Observation]) -> Evidence:
+    (settled,) = runner.run(bus.end_offsets(bus.partitions(topics.LEDGER))).values()
+    visible = [topic for topic in _IN_ORDER if topic in bus.partition_counts]
+    ends = {topic: runner.run(bus.end_offsets(bus.partitions(topic))) for topic in visible}
+    spans = {}
+    for topic in visible:
+        starts = runner.run(bus.start_offsets(bus.partitions(topic)))
+        spans[topic] = [
+            Span(starts[at], ends[topic][at], functools.partial(_read, runner, bus, at))
+            for at in bus.partitions(topic)
+        ]
+    return Evidence(spans, settled, observed)
+
+
+def _read(
+    runner: asyncio.Runner, bus: Bus, partition: Partition, first: int, end: int
+) -> Iterator[Entry]:
+    name, empty_polls = bus.settings.topic(partition[0]), 0
+    reader = bus.reader({partition: first})
+    try:
+        while reader.positions[partition] < end:
+            records = runner.run(reader.poll(1.0)).get(partition, [])
+            empty_polls = 0 if records else empty_polls + 1
+            if empty_polls > _MOST_EMPTY_POLLS:
+                raise BusError(f"Kafka at {bus.settings.kafka} stalled while reading {name}")
+            yield from (record for record in records if record.offset < end)
+    except AccessDeniedError:
+        raise UnreadableError(f"these credentials may not read {name}") from None
+    except OffsetGoneError:
+        raise _TrimmedError(f"{name} is being trimmed faster than it can be read") from None
+    runner.run(bus.discard(reader))

@@ -1,0 +1,86 @@
+"""Real histories for the audit to read, and a forger to spoil them."""
+
+import time
+
+from slotbus.ledger import Follower
+from tests.support import new_id, wait_for
+
+
+def attach(pool, node, grant):
+    """Play the reporter's part, up to a running job."""
+    slot = {"request_id": grant["request_id"], "token": grant["token"], "slot": 0}
+    node.update(slots=[slot | {"state": "starting", "ask": new_id()}])
+    version = _told(pool, lambda slots: slots and slots[0]["token"] == grant["token"])
+    node.update(slots=[slot | {"state": "running"}], applied=version)
+    return slot
+
+
+def run_a_job(pool, node):
+    slot = attach(pool, node, pool.wire.request({"gpu": 1}, "job", node=node.name))
+    node.update(slots=[slot | {"state": "exited", "exit_status": 0}])
+    node.update(applied=_told(pool, lambda slots: slots and slots[0]["ended"]))
+    node.update(slots=[], applied=_told(pool, lambda slots: not slots))
+
+
+def _told(pool, condition):
+    def version():
+        newest = pool.wire.records("attachments")[-1:]
+        return newest and condition(newest[0]["slots"]) and newest[0]["version"]
+
+    return wait_for(version, "attachments")
+
+
+def wait_until_announced(pool):
+    def is_announced():
+        ends = {topic: len(pool.wire.raw_records(topic)) for topic in ("requests", "commands")}
+        return pool.wire.records("ledger")[-1]["announced_offsets"] == ends
+
+    wait_for(is_announced, "every answer to be recorded as sent", interval=0.2)
+
+
+class Forger:
+    """Writes batches that stand, as a faulty allocator would. The real one must be stopped."""
+
+    def __init__(self, pool):
+        self.wire, follower = pool.wire, Follower()
+        for record in self.wire.raw_records("ledger"):
+            follower.feed(record.offset, record.timestamp, record.value)
+        self.seq, tip = follower.state.seq, follower.chain.tip
+        self.header = {"v": 1, "type": "batch", "number": tip.number, "id": tip.id}
+        self.header |= {"leader": tip.leader, "offsets": tip.offsets, "announced": tip.announced}
+        self.header |= {"announced_offsets": tip.announced_offsets}
+
+    def next_seq(self):
+        self.seq += 1
+        return self.seq
+
+    def write(self, *decisions, stands=True, **fields):
+        link = {"number": self.header["number"] + 1, "id": new_id()}
+        batch = self.header | link | {"parent": self.header["id"] if stands else "another"} | fields
+        self.wire.send(batch | {"decisions": list(decisions)}, "ledger")
+        self.header = batch if stands else self.header
+
+    def decision(self, op, **fields):
+        return {"op": op, "seq": self.next_seq()} | fields
+
+    def grant(self, profile=None, devices=(), terms=None, **fields):
+        cards = [{"id": f"GPU-n1-{n}", "index": n, "share": 1} | more for n, more in devices]
+        slots = [{"node": "n1", "profile": profile or {}, "devices": cards}]
+        whose = {"id": new_id(), "secret": None, "reply": 0, "terms": terms or {}}
+        times = {"at": time.time(), "asked_at": time.time()}
+        return self.decision("grant", slots=slots, **times, **whose) | fields
+
+    def attach(self, grant):
+        return self.decision("attach", id=grant["id"], slot=0, reporter="reporter-n1")
+
+    def end(self, grant, reason, **fields):
+        lease = {"id": grant["id"], "token": grant["seq"], "at": time.time(), "detail": ""}
+        return self.decision("end", reason=reason, **lease) | fields
+
+    def free(self, grant, applied):
+        return self.decision("free", node="n1", token=grant["seq"], slot=0, applied=applied)
+
+    def answer(self, grant, **fields):
+        slots = [slot | {"env": {}} for slot in grant["slots"]]
+        lease = {"request_id": grant["id"], "seq": grant["seq"], "token": grant["seq"]}
+        return {"v": 1, "type": "granted", "slots": slots} | lease | fields
