@@ -144,6 +144,7 @@ class Commanded(TypedDict):
     command: str
     reply: int
     answer: dict[str, Any]
+    digest: NotRequired[bytes]  # of a command with a nonce, to know a resent copy by
 
 
 class Exit(TypedDict):

@@ -1,5 +1,6 @@
 """Handling what operators send."""
 
+import hashlib
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -19,7 +20,7 @@ from slotbus.messages import (
     SetQuota,
     Uncordon,
 )
-from slotbus.messages.ledger import TenantRecord
+from slotbus.messages.ledger import Commanded, TenantRecord
 from slotbus.resources import GPU
 
 
@@ -32,23 +33,27 @@ class Operations:
         self._journal, self._state = journal, journal.state
 
     def handle(self, command: Command) -> None:
+        # A resent copy may arrive after a later command, which it must not undo.
+        digest = hashlib.blake2b(command.encode(), digest_size=12).digest()
+        if earlier := self._state.commands.get(digest):
+            self._journal.tell(command.reply_partition, earlier["answer"])
+            return
         answer: Outgoing = {"v": 1, "type": "done", "request_id": command.request_id}
         try:
             answer |= getattr(self, f"_{command.type}")(command)
         except _RefusedError as refusal:
             answer = replies.error(command.request_id, *refusal.args)
+        record: Commanded = {
+            "op": "command",
+            "seq": self._journal.next_seq,
+            "at": self._journal.clock.wall,
+            "command": command.type,
+            "reply": command.reply_partition,
+            "answer": answer,
+        }
         if command.nonce is not None:
-            answer["nonce"] = command.nonce
-        self._journal.decide(
-            {
-                "op": "command",
-                "seq": self._journal.next_seq,
-                "at": self._journal.clock.wall,
-                "command": command.type,
-                "reply": command.reply_partition,
-                "answer": answer,
-            }
-        )
+            answer["nonce"], record["digest"] = command.nonce, digest
+        self._journal.decide(record)
         self._journal.tell(command.reply_partition, answer)
 
     def change_settings(self, wanted: Mapping[str, Any]) -> None:

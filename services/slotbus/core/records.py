@@ -65,6 +65,7 @@ def capture(state: PoolState) -> Iterator[ledger.Decision]:
     last = [record for node in state.fleet.nodes.values() for record in _node_records(node)]
     return itertools.chain(
         first,
+        list(state.commands.values()),
         map(close_record, list(state.closed), list(state.closed.values())),
         map(queue_record, list(state.line)),
         itertools.chain.from_iterable(map(_lease_records, list(state.leases.values()))),

@@ -12,6 +12,7 @@ from slotbus.core.tenants import Tenants
 from slotbus.core.terms import Terms, terms_from_record
 from slotbus.messages import PoolSettings, ledger
 from slotbus.messages.fields import read_profile
+from slotbus.messages.limits import REMEMBERED_COMMANDS
 
 
 class PoolState:
@@ -25,6 +26,7 @@ class PoolState:
         self.leases: dict[str, Lease] = {}
         self.vacating: dict[SlotKey, Vacating] = {}
         self.closed: OrderedDict[str, Closed] = OrderedDict()
+        self.commands: OrderedDict[bytes, ledger.Commanded] = OrderedDict()  # by digest
 
     def find(self, request_id: str) -> Lease | Waiting | Closed | None:
         return (
@@ -156,10 +158,14 @@ class PoolState:
         node = self.fleet.node(d["node"])
         node.version, node.attachments_version = d["seq"], d["attachments"]
 
-    def _apply_skip(self, _: ledger.Skip | ledger.Commanded) -> None:
+    def _apply_skip(self, _: ledger.Skip) -> None:
         """Only `seq` moves."""
 
-    _apply_command = _apply_skip
+    def _apply_command(self, d: ledger.Commanded) -> None:
+        if "digest" in d:
+            self.commands[d["digest"]] = d
+            if len(self.commands) > REMEMBERED_COMMANDS:
+                self.commands.popitem(last=False)
 
     def _hold(self, key: SlotKey, request_id: str, slot: Slot, terms: Terms, seq: int) -> Node:
         node = self.fleet.node(slot.node)
