@@ -1,0 +1,171 @@
+"""The real Replica, Core and snapshots, driven the way that slotbus.allocator.service does it."""
+
+import functools
+
+from slotbus.allocator.leader import INPUTS
+from slotbus.allocator.replica import DeposedError, Replica, ReplicaConfig
+from slotbus.bus import OffsetGoneError
+from slotbus.core.state import PoolState
+from slotbus.ledger import store
+from slotbus.ledger.snapshot import oldest_to_keep
+from slotbus.ledger.table_feed import table_event
+from slotbus.messages import pack, topics
+from tests.simulation.log import InstantBus
+from tests.simulation.world import Process, Signal
+
+_TICK_S = 0.33
+
+# Several allocators read each row, and rows are immutable.
+_table_event = functools.lru_cache(maxsize=256)(table_event)
+
+
+class Allocator(Process):
+    """One life of an allocator, which `seat` replaces when it is deposed."""
+
+    fatal = (DeposedError, OffsetGoneError)
+
+    def __init__(self, seat, pool):
+        super().__init__(pool.world, seat.name)
+        self._seat, self._log, self._truth = seat, pool.log, pool.truth
+        self.replica = None
+        self._may_write, self._may_announce = Signal(self.world), Signal(self.world)
+        self.spawn(self._run())
+
+    @property
+    def leader(self):
+        return self.replica and self.replica.leader
+
+    def on_fatal(self, error):
+        self.say("begins again", repr(error))
+        self._truth.seen["deposed"] += isinstance(error, DeposedError)
+        self._seat.restart()
+
+    def resign(self):
+        if self.replica and (raw := self.replica.resignation()):
+            self.world.itself.spawn(self._log.send(self, [(topics.LEDGER, 0, None, raw)]))
+
+    def _run(self):
+        log, world = self._log, self.world
+        yield from log.reach(self, log.ledger, *log.of(topics.SNAPSHOTS))
+        follower = InstantBus.finish(store.restore(InstantBus(log), PoolState()))
+        self._truth.seen["start from a snapshot"] += follower.chain.tip.id is not None
+        name = f"{self.name}:{world.new_id()}"
+        config = ReplicaConfig(name, log.partition_counts, world.new_id, world.random.uniform)
+        self.replica = Replica(follower, config, self.now)
+        yield from self._catch_up()
+        for partition in log.of(topics.SLOT_TABLE):
+            yield from log.reach(self, partition)
+            self._on_rows(partition.fetch(0))
+            self.spawn(log.follow(self, partition, partition.end, self._on_rows))
+        yield from self._stand_by()
+        self.say("leads from batch", self.replica.chain.tip.number)
+        for topic in INPUTS:
+            on_inputs = functools.partial(self._on_inputs, topic)
+            self.spawn(log.follow(self, log.of(topic)[0], self.leader.handled[topic], on_inputs))
+        for task in (self._check_input_ends(), self._write(), self._announce()):
+            self.spawn(task)
+        while True:
+            self._decide()
+            yield _TICK_S
+
+    def _stand_by(self):
+        replica = self.replica
+        while replica.leader is None:
+            is_impatient = replica.is_impatient(self.now)
+            heard_of, tip = is_impatient and replica.newest_heard_of(), replica.chain.tip
+            yield from self._catch_up()
+            if is_impatient and replica.chain.tip is tip:
+                self.say("bids")
+                yield from self._append(replica.bid(self.now, heard_of))
+            else:
+                yield _TICK_S
+
+    def _catch_up(self):
+        log, replica = self._log, self.replica
+        for record in (yield from log.read_to_end(self, log.ledger, replica.chain.next_offset)):
+            replica.on_ledger(record.offset, record.timestamp, record.value, self.now)
+
+    def _append(self, raw):
+        while self.replica.in_flight is not None:
+            ack = yield from self._log.send(self, [(topics.LEDGER, 0, None, raw)])
+            if ack and self.replica.on_ack(ack.offset, ack.timestamp, self.now):
+                return
+            yield from self._catch_up()
+
+    def _on_rows(self, records):
+        for record in records:
+            self.replica.on_table(_table_event(record.key, record.value))
+        if self.leader:
+            self._decide()
+
+    def _on_inputs(self, topic, records):
+        self.leader.on_inputs(topic, records)
+        self._decide()
+
+    def _check_input_ends(self):
+        inputs = [self._log.of(topic)[0] for topic in INPUTS]
+        while True:
+            asked_at = self.now
+            yield from self._log.reach(self, *inputs)
+            ends = {partition.topic: partition.end for partition in inputs}
+            yield self._log.hop() + _TICK_S
+            self.leader.on_input_ends(ends, asked_at)
+
+    def _decide(self):
+        while self.replica.work(self.now):
+            pass
+        self._may_write.notify()
+
+    def _write(self):
+        replica = self.replica
+        while True:
+            replica.wants_snapshot |= self.world.chance(self._seat.snapshot_rate)
+            while raw := replica.next_write(self.now):
+                if snapshot := replica.in_flight.snapshot:
+                    self._truth.note_live_state(snapshot.id, replica.state)
+                yield from self._append(raw)
+                self._may_announce.notify()
+            yield self._may_write
+
+    def _announce(self):
+        replica = self.replica
+        while True:
+            while due := list(replica.announcements):
+                if envelopes := [e for announcement in due for e in announcement.draft.envelopes]:
+                    yield from self._log.deliver(self, envelopes)
+                for _ in due:
+                    if (announcement := replica.on_announced()).snapshot:
+                        self.spawn(self._store_snapshot(announcement))
+                self._may_write.notify()
+            yield self._may_announce
+
+    def _store_snapshot(self, announcement):
+        log, bus, offsets = self._log, InstantBus(self._log), []
+        for key, raw in announcement.snapshot.slices():
+            if (ack := (yield from log.send(self, [(*store.SLICES, key, raw)]))) is None:
+                return
+            offsets.append(ack.offset)
+        manifest = announcement.snapshot.manifest(
+            announcement.tip, announcement.ledger_bytes, offsets[0], offsets[-1]
+        )
+        if (slices := bus.finish(store.read_slices(bus, manifest, keep=True))) is None:
+            return
+        self._truth.check_snapshot(manifest["snapshot"], slices)
+        if not (yield from log.send(self, [(*store.MANIFESTS, None, pack(manifest))])):
+            return
+        manifests = [listed for _, listed in bus.finish(store.read_manifests(bus))]
+        if oldest := oldest_to_keep(manifests, history_bytes=0):
+            yield log.hop()
+            log.ledger.start = max(log.ledger.start, oldest["ledger_offset"])
+
+
+class Seat:
+    """Where one allocator runs, life after life."""
+
+    def __init__(self, pool, name, snapshot_rate):
+        self._pool, self.name, self.snapshot_rate = pool, name, snapshot_rate
+        self.process = Allocator(self, pool)
+
+    def restart(self):
+        self.process.is_alive = False
+        self.process = Allocator(self, self._pool)

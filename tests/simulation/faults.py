@@ -1,0 +1,160 @@
+"""What goes wrong. Each fault is a program that ends by putting right what it broke."""
+
+from slotbus.messages import topics
+from tests.simulation.log import COMPACTED
+from tests.simulation.tables import TableWorker
+
+_SESSION_TIMEOUT_S = 4.0
+
+
+def _a_while(pool):
+    """Around each timeout that the pool has, and now and then beyond all of them."""
+    return pool.random.uniform(0, 45 if pool.world.chance(0.01) else pool.random.choice((2, 5, 12)))
+
+
+def _a_seat(pool):
+    leading = [seat for seat in pool.seats if seat.process.is_alive and seat.process.leader]
+    return pool.random.choice(leading if leading and pool.world.chance(0.8) else pool.seats)
+
+
+def _a_machine(pool):
+    return pool.random.choice(list(pool.machines.values()))
+
+
+def _pause(process, seconds):
+    process.is_paused = True
+    process.say("is paused")
+    yield seconds
+    process.resume()
+    process.say("goes on")
+
+
+def crash_allocator(pool):
+    seat = _a_seat(pool)
+    if pool.world.chance(0.25) and seat.process.is_alive and not seat.process.is_paused:
+        seat.process.resign()
+    seat.process.is_alive = False
+    yield _a_while(pool)
+    seat.restart()
+
+
+def pause_allocator(pool):
+    yield from _pause(_a_seat(pool).process, _a_while(pool))
+
+
+def cut_off(pool):
+    process = pool.random.choice(
+        [_a_seat(pool).process, _a_machine(pool).reporter, pool.table, pool.users]
+    )
+    process.is_cut_off = True
+    process.say("is cut off")
+    yield _a_while(pool)
+    process.is_cut_off = False
+
+
+def crash_table(pool):
+    crashed, crashed.is_alive = pool.table, False
+    yield _a_while(pool)
+    if pool.table is crashed:
+        pool.table = TableWorker(pool)
+
+
+def pause_table(pool):
+    paused, seconds = pool.table, _a_while(pool)
+    pool.world.itself.spawn(_pause(paused, seconds))
+    yield min(seconds, _SESSION_TIMEOUT_S)
+    if seconds > _SESSION_TIMEOUT_S and pool.table is paused:
+        pool.table = TableWorker(pool)
+        yield seconds - _SESSION_TIMEOUT_S + pool.random.uniform(0, 3)
+        paused.is_alive = False
+
+
+def crash_reporter(pool):
+    machine = _a_machine(pool)
+    if pool.world.chance(0.3) and machine.reporter.is_alive:
+        machine.reporter.say_farewell()
+    machine.reporter.is_alive = False
+    yield _a_while(pool)
+    machine.start_reporter()
+
+
+def lose_state_folder(pool):
+    machine = _a_machine(pool)
+    machine.reporter.is_alive, machine.disk = False, None
+    yield pool.random.random()
+    machine.start_reporter()
+
+
+def pause_reporter(pool):
+    yield from _pause(_a_machine(pool).reporter, _a_while(pool))
+
+
+def reboot(pool):
+    machine = _a_machine(pool)
+    machine.lose_power()
+    yield _a_while(pool)
+    machine.start_reporter()
+
+
+def forget_silent_machine(pool):
+    machine = _a_machine(pool)
+    if pool.world.chance(0.5):
+        machine.lose_power()
+    machine.reporter.is_alive = False
+    yield pool.random.uniform(8, 11)
+    pool.users.begin(pool.users.command("forget", node=machine.name))
+    yield pool.random.random()
+    machine.start_reporter()
+
+
+def kafka_outage(pool):
+    everything = list(pool.log.partitions.values())
+    down = pool.random.sample(everything, pool.random.choice((1, 4, len(everything))))
+    pool.world.say("kafka", "loses", [partition.topic for partition in down])
+    for partition in down:
+        partition.outages += 1
+    yield _a_while(pool)
+    for partition in down:
+        partition.outages -= 1
+
+
+def compact(pool):
+    for topic in COMPACTED:
+        for partition in pool.log.of(topic):
+            partition.compact()
+    yield 0
+
+
+def skew_broker_clock(pool):
+    topic = pool.random.choice((topics.LEDGER, topics.HEARTBEATS, topics.REQUESTS))
+    partition = pool.random.choice(pool.log.of(topic))
+    partition.skew_s = pool.random.uniform(-pool.most_skew_s, pool.most_skew_s)
+    pool.world.say("kafka", f"has {topic} off by {partition.skew_s:.1f} s")
+    yield _a_while(pool)
+    partition.skew_s = 0.0
+
+
+def operate(pool):
+    choice, node = pool.random.choice, _a_machine(pool).name
+    target = choice(list(pool.users.states) or ["nobody"])
+    type, fields = choice(
+        [
+            ("cordon", {"node": node, "device": choice((None, "0"))}),
+            ("uncordon", {"node": node}),
+            ("drain", {"node": node, "grace_s": choice((None, 1.0))}),
+            ("revoke", {"target": target, "grace_s": choice((0.0, 1.0))}),
+            ("revoke", {"target": target}),
+            ("forget", {"node": node}),
+            ("quota", {"tenant": "red", "limit": {"gpu": 4}, "borrow": choice((True, False))}),
+        ]
+    )
+    pool.users.begin(pool.users.command(type, **fields))
+    yield 0
+
+
+FAULTS = (
+    *(crash_allocator, pause_allocator, operate) * 3,
+    *(cut_off, kafka_outage) * 2,
+    *(crash_table, pause_table, compact, skew_broker_clock),
+    *(crash_reporter, pause_reporter, lose_state_folder, reboot, forget_silent_machine),
+)
