@@ -31,6 +31,18 @@ class Machine:
     def wait_row(self, condition, what):
         return wait_for(lambda: (row := self.row()) and condition(row) and row, what, interval=0.2)
 
+    def heartbeats(self):
+        return [one for one in self.pool.wire.records("heartbeats") if one.get("node") == self.name]
+
+    def wait_usage(self, device, condition, what):
+        """The newest heartbeat, which shows a change of usage sooner than the slot table does."""
+
+        def shown():
+            beat = self.heartbeats()[-1]
+            return condition(beat["usage"][device]) and beat
+
+        return wait_for(shown, what, interval=0.2)
+
     def wait_states(self, *states):
         def found(row):
             return tuple(device.get("state", "ok") for device in row["inventory"]["devices"])
@@ -182,7 +194,7 @@ def test_d3_a_lost_card_shows_and_its_holder_is_told(core, with_cards):
 def test_d4_only_a_hardware_xid_removes_a_card_and_it_recovers(core, with_cards):
     machine, nvml = with_cards(Card(), Card())
     nvml.xid(0, 31)
-    row = machine.wait_row(lambda row: row["usage"][nvml.uuid(0)].get("events"), "the record")
+    row = machine.wait_usage(nvml.uuid(0), lambda usage: usage.get("events"), "the record")
     assert row["usage"][nvml.uuid(0)]["events"][0].startswith("Xid 31")
     core.wire.release(machine.take({"gpu": 2}))
 
@@ -190,7 +202,7 @@ def test_d4_only_a_hardware_xid_removes_a_card_and_it_recovers(core, with_cards)
     assert "Xid 79" in machine.wait_states("lost", "ok")["inventory"]["devices"][0]["reason"]
     machine.wait_refused({"gpu": 2})
     nvml.change(0, error=GPU_IS_LOST)
-    machine.wait_row(lambda row: "temperature" not in row["usage"][nvml.uuid(0)], "its silence")
+    machine.wait_usage(nvml.uuid(0), lambda usage: "temperature" not in usage, "its silence")
     nvml.change(0, error=None)
     assert len(ids(machine.take({"gpu": 2}))) == 2
 
@@ -209,13 +221,10 @@ def test_d5_a_hanging_or_mismatched_driver_stops_only_new_gpu_grants(core, with_
         machine.wait_refused({"gpu": 1})
         assert core.wire.ask(renewal)["type"] == "renewed"
 
-    def beats():
-        return sum(one.get("node") == machine.name for one in core.wire.records("heartbeats"))
-
     nvml.hang()
     named("has not answered")
-    threads, before = psutil.Process(machine.reporter.pid).num_threads(), beats()
-    wait_for(lambda: beats() > before, "another heartbeat", interval=0.5)
+    threads, before = psutil.Process(machine.reporter.pid).num_threads(), len(machine.heartbeats())
+    wait_for(lambda: len(machine.heartbeats()) > before, "another heartbeat", interval=0.5)
     assert psutil.Process(machine.reporter.pid).num_threads() <= threads
     machine.take({"cpu": 1}, gpu_resources=True)
 
@@ -252,7 +261,7 @@ def test_d6_outsiders_are_avoided_and_named_but_a_leases_own_memory_is_not(core,
     pid, index = json.loads(job.log().partition("job [")[2].partition("]")[0].join("[]"))
     assert index == 1
     nvml.change(1, processes={pid: 50 * GIB}, utilization=88)
-    row = machine.wait_row(lambda row: row["usage"][nvml.uuid(1)]["utilization"], "its use")
+    row = machine.wait_usage(nvml.uuid(1), lambda usage: usage["utilization"], "its use")
     assert "outside_memory" not in row["inventory"]["devices"][1]
     assert [one["pid"] for one in row["usage"][nvml.uuid(1)]["outsiders"]] == [outsider.ppid()]
     assert ids(machine.take({}, gpu_memory="25g", constraints=["gpu.index=1"])) == [nvml.uuid(1)]
