@@ -10,7 +10,7 @@ from slotbus.allocator.replica import Announcement, Replica
 from slotbus.allocator.settings import AllocatorSettings
 from slotbus.allocator.snapshots import Snapshots
 from slotbus.bus import Bus, OffsetGoneError, Reader, persistently
-from slotbus.ledger import LedgerError
+from slotbus.ledger import LedgerError, store
 from slotbus.messages import topics
 from slotbus.runtime.logs import get_logger
 from slotbus.runtime.vitals import Vitals
@@ -79,7 +79,7 @@ class Leading:
     async def _skip_lost(self, reader: Reader, gone: OffsetGoneError) -> None:
         partition, name = (gone.topic, 0), self._bus.settings.topic(gone.topic)
         start = (await persistently(lambda: self._bus.start_offsets([partition])))[partition]
-        end = (await persistently(lambda: self._bus.end_offsets([partition])))[partition]
+        end = await persistently(lambda: store.end_of(self._bus, partition, gone.offset))
         if start <= gone.offset <= end:
             return  # a broker that had just become the partition's leader was behind
         if gone.offset > end and not self._settings.accept_data_loss:

@@ -109,6 +109,9 @@ class _Life:
             if replica.is_impatient(time.monotonic()):
                 heard_of, tip = replica.newest_heard_of(), replica.chain.tip
                 await persistently(lambda: self._catch_up(replica, ledger))
+                if replica.chain.tip is tip and heard_of[0] > replica.state.seq:
+                    await asyncio.sleep(store.SECOND_LOOK_S)
+                    await persistently(lambda: self._catch_up(replica, ledger))
                 if replica.chain.tip is tip:
                     await appender.append(replica.bid(time.monotonic(), heard_of))
                     await ledger.seek({store.LEDGER: replica.chain.next_offset})
@@ -130,7 +133,7 @@ class _Life:
         bus, position = self._bus, replica.chain.next_offset
         # Fetched first: whatever these hold was announced after a batch stood.
         announced = await bus.end_offsets(bus.partitions(topics.MATCHES)) if not position else {}
-        ends = await bus.end_offsets([store.LEDGER])
+        ends = {store.LEDGER: await store.end_of(bus, store.LEDGER, position)}
         if ends[store.LEDGER] < position:
             raise store.lost_ledger(f"it ends at offset {ends[store.LEDGER]}, and had {position}")
         if any(announced.values()) and not ends[store.LEDGER]:

@@ -16,6 +16,16 @@ from slotbus.messages.ledger import SnapshotManifest, decode_manifest
 LEDGER: Partition = (topics.LEDGER, 0)
 SLICES: Partition = (topics.SNAPSHOTS, topics.SLICES_PARTITION)
 MANIFESTS: Partition = (topics.SNAPSHOTS, topics.MANIFESTS_PARTITION)
+# A broker that wakes from a pause gives its old offsets until it hears that it leads no more.
+SECOND_LOOK_S = 3.0
+
+
+async def end_of(bus: Bus, partition: Partition, known: int) -> int:
+    """The end offset. One below `known` is asked for again before it counts as a loss."""
+    if (end := (await bus.end_offsets([partition]))[partition]) < known:
+        await asyncio.sleep(SECOND_LOOK_S)
+        end = (await bus.end_offsets([partition]))[partition]
+    return end
 
 
 async def read_range(bus: Bus, partition: Partition, start: int, end: int) -> AsyncIterator[Record]:
@@ -64,7 +74,7 @@ async def restore(bus: Bus, state: PoolState, *, before: float = math.inf) -> Fo
     """
     manifests = [manifest for _, manifest in await read_manifests(bus)]
     start = (await bus.start_offsets([LEDGER]))[LEDGER]
-    end = (await bus.end_offsets([LEDGER]))[LEDGER]
+    end = await end_of(bus, LEDGER, manifests[-1]["ledger_offset"] + 1 if manifests else 0)
     if manifests and manifests[-1]["ledger_offset"] >= end:
         raise lost_ledger(f"it ends at offset {end}, before its newest snapshot")
     usable = [manifest for manifest in manifests if manifest["ledger_offset"] >= start]
@@ -86,7 +96,7 @@ async def restore(bus: Bus, state: PoolState, *, before: float = math.inf) -> Fo
 
 
 async def records_to_end(bus: Bus, offset: int) -> AsyncIterator[Record]:
-    end = (await bus.end_offsets([LEDGER]))[LEDGER]
+    end = await end_of(bus, LEDGER, offset)
     if end < offset:
         raise lost_ledger(f"it ends at offset {end}, and had reached {offset}")
     async for record in read_range(bus, LEDGER, offset, end):
