@@ -113,8 +113,14 @@ class Reader:
     async def _reconnect_if_stalled(self) -> None:
         """aiokafka can go quiet for good after brokers restart or move."""
         self._heard_at = time.monotonic()
-        if not self.has_read(await self._probe.offsets(self.positions, end=True, deadline_s=2)):
-            await self.close()
+        is_idle = False
+        try:
+            ends = await self._probe.offsets(self.positions, end=True, deadline_s=2)
+            is_idle = self.has_read(ends)
+        finally:
+            # With no broker it would reconnect without a pause, and its empty polls look healthy.
+            if not is_idle:
+                await self.close()
 
     def _doing(self) -> str:
         return "reading " + ", ".join(sorted({self._settings.topic(t) for t, _ in self.positions}))
