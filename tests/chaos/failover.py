@@ -1,0 +1,79 @@
+"""Measures how soon grants resume without the leader, and how long a dead node still gets them."""
+
+import argparse
+import json
+import math
+import os
+import random
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.chaos.rig import leader_among
+from tests.support import Pool, wait_for
+from tests.support.brokers import own_broker
+
+_REPORTERS = 5
+_REFUSED_FOR_S, _GIVE_UP_S = 3, 60
+
+
+def summary(seconds):
+    ordered = sorted(seconds)
+    p95 = ordered[math.ceil(0.95 * len(ordered)) - 1]
+    figures = {"median": statistics.median(ordered), "p95": p95, "max": ordered[-1]}
+    return {"trials": len(ordered)} | {name: round(value, 2) for name, value in figures.items()}
+
+
+def time_takeover(pool, allocators, *, kill):
+    """From the signal to the grant of a request that is sent right after it."""
+    leader = wait_for(lambda: leader_among(allocators), "a leader")
+    readies = leader.log().count("event=ready")
+    time.sleep(random.uniform(0.5, 1.0))
+    began = time.monotonic()
+    leader.kill() if kill else leader.pause()
+    grant = pool.wire.request({"gpu": 1})
+    seconds = time.monotonic() - began
+    assert grant["type"] == "granted", grant
+    pool.wire.release(grant)
+    leader.restart() if kill else leader.resume()
+    wait_for(lambda: leader.log().count("event=ready") > readies, "it to stand by again")
+    return seconds
+
+
+def time_dead_node(pool, node, reporter):
+    """From SIGKILL of its reporter, at any point between two heartbeats, to its last grant."""
+    pool.wait_grantable(node)
+    time.sleep(random.uniform(0, 2.5))
+    began = last = time.monotonic()
+    reporter.kill()
+    while time.monotonic() - last < _REFUSED_FOR_S and time.monotonic() - began < _GIVE_UP_S:
+        answer = pool.wire.request({"cpu": 1}, node=node, wait_s=0)
+        if answer["type"] == "granted":
+            last = time.monotonic()
+            pool.wire.release(answer)
+        time.sleep(0.05)
+    reporter.restart().wait_ready()
+    return last - began
+
+
+def measure(pool, trials):
+    allocators = [pool.start_core()[1], pool.start("allocator").wait_ready()]
+    pool.add_node("n1", gpu=8)
+    figures = {"load before": round(os.getloadavg()[0], 1)}
+    for name, kill in (("after SIGKILL", True), ("after SIGSTOP", False)):
+        figures[name] = summary([time_takeover(pool, allocators, kill=kill) for _ in range(trials)])
+    options = ("cpus:8;mem:8192", "--isolation", "environment")
+    nodes = {f"r{n}": pool.start_reporter(f"r{n}", *options) for n in range(_REPORTERS)}
+    seconds = []
+    with ThreadPoolExecutor(_REPORTERS) as threads:
+        while len(seconds) < trials:
+            seconds += threads.map(lambda item: time_dead_node(pool, *item), nodes.items())
+    return figures | {"dead node": summary(seconds), "load after": round(os.getloadavg()[0], 1)}
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m tests.chaos.failover", description=__doc__)
+    parser.add_argument("--trials", type=int, default=20, choices=range(1, 1001), metavar="N")
+    count = parser.parse_args().trials
+    with own_broker() as broker, Pool(broker.address) as own_pool:
+        print(json.dumps(measure(own_pool, count), indent=2))

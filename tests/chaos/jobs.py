@@ -1,0 +1,52 @@
+"""Real jobs under `slotbus run`, which find out for themselves whether they were let down."""
+
+import random
+import threading
+from collections import Counter
+
+from tests.chaos.rig import PATIENCE_S
+
+# The lock stands for the machine's one card, and the kernel drops it when the job dies.
+_JOB = 'exec 9>"$1"; flock -n 9 || { echo shared; exit 1; }; echo started; sleep "$2"; echo done'
+
+
+class Jobs:
+    """Two users on each machine compete for its card."""
+
+    def __init__(self, rig):
+        self.outcomes, self.failures = Counter(), []
+        self._pool, self._stopping = rig.pool, threading.Event()
+        self._threads = [
+            threading.Thread(target=self._keep_running, args=[reporter], daemon=True)
+            for reporter in rig.reporters * 2
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self):
+        self._stopping.set()
+
+    def finish(self):
+        self.stop()
+        for thread in self._threads:
+            thread.join(PATIENCE_S)
+            if thread.is_alive():
+                self.failures.append("a job never got its slot, or never ended")
+
+    def _keep_running(self, reporter):
+        card = self._pool.dir / f"card-of-{reporter.node}"
+        options = ["--gpu", 1, "--state-dir", reporter.state_dir]
+        while not self._stopping.is_set():
+            command = ["sh", "-c", _JOB, "job", card, random.randint(8, 20)]
+            run = self._pool.start("run", *options, "--", *command)
+            status, log = run.wait(None), run.log()
+            said = set(log.splitlines())
+            if "shared" in said:
+                self.failures.append(f"two jobs ran on the card of {reporter.node}")
+            elif "Traceback" in log or ("started" in said and (status or "done" not in said)):
+                self.failures.append(f"a job on {reporter.node} ended with {status}:\n{log}")
+            elif "started" in said:
+                self.outcomes["ran to their end"] += 1
+            else:
+                self.outcomes["were refused during a fault"] += 1
+                self._stopping.wait(5)

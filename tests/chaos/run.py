@@ -1,0 +1,151 @@
+"""Rounds of faults under load, and then the verdict."""
+
+import json
+import random
+import shutil
+import sys
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from slotbus.ledger import Follower
+from slotbus.resources import UNIT
+from tests.chaos import faults
+from tests.chaos.jobs import Jobs
+from tests.chaos.rig import CARDS_PER_NODE, FLEET_NODES, PATIENCE_S, Rig, keep_up
+from tests.support import wait_for
+
+_CARDS = FLEET_NODES * CARDS_PER_NODE
+_GRANTS_BETWEEN_FAULTS = 50
+_BACKLOG_S = 30
+
+
+def run_chaos(rounds, *, rate=60.0, short=False, keep_logs=None, say=print):
+    """Gives the figures. `failures` is empty if every guarantee held."""
+    with Rig() as rig:
+        rig.start()
+        try:
+            return _Chaos(rig, rate, say).run(rounds, short)
+        finally:
+            if keep_logs:
+                shutil.copytree(rig.pool.dir, keep_logs, ignore=_not_logs, dirs_exist_ok=True)
+
+
+class _Chaos:
+    def __init__(self, rig, rate, say):
+        self._rig, self._pool, self._say = rig, rig.pool, say
+        self._records, self._injected = rig.pool.dir / "observed.jsonl", []
+        self._counting, self._read_to, self._grants = threading.Lock(), 0, 0
+        root, self._rate = Path(__file__).parents[2], rate
+        command = [sys.executable, "-m", "tests.chaos.load", self._records, _CARDS, rate]
+        self._load = rig.pool.spawn(command, name="load", cwd=root).wait_ready(PATIENCE_S)
+
+    def run(self, rounds, short):
+        jobs, began, filled = Jobs(self._rig), time.time(), self._grants_seen()
+        try:
+            for number in range(1, rounds + 1):
+                lanes = faults.lanes(self._rig, short=short)
+                with ThreadPoolExecutor(len(lanes)) as threads:
+                    list(threads.map(self._run_lane, *zip(*lanes, strict=True)))
+                self._await_backlog(began, filled)
+                self._say(
+                    f"round {number} of {rounds}: {len(self._injected)} faults and "
+                    f"{self._grants_seen() - filled:,} grants in {time.time() - began:.0f} s"
+                )
+        finally:
+            jobs.stop()
+        ended = time.time()
+        self._load.terminate()
+        jobs.finish()
+        self._check_services()
+        figures = {"seconds": round(ended - began), "faults": dict(Counter(self._injected))}
+        figures |= _load_figures(self._pool.wire.raw_records("ledger"), began, ended)
+        return figures | {"jobs": dict(jobs.outcomes)} | self._verdict(jobs.failures)
+
+    def _run_lane(self, reporter, kinds):
+        for fault in random.sample(kinds, len(kinds)):
+            time.sleep(random.uniform(0, 3))
+            fault(self._rig, reporter)
+            self._injected.append(fault.__name__)
+            self._await_grants()
+
+    def _await_grants(self):
+        wanted = self._grants_seen() + _GRANTS_BETWEEN_FAULTS
+
+        def have_resumed():
+            assert self._load.is_running, f"the clients failed:\n{self._load.log()[-3000:]}"
+            return self._grants_seen() >= wanted
+
+        try:
+            wait_for(have_resumed, "grants to resume", PATIENCE_S, 0.5)
+        except AssertionError:
+            self._check_services()
+            raise
+
+    def _await_backlog(self, began, filled):
+        """Let the clients make up for the outages, but on a slow machine not without end."""
+        give_up_at = time.time() + _BACKLOG_S
+        while time.time() < give_up_at:
+            if self._grants_seen() - filled > 0.9 * self._rate * (time.time() - began):
+                return
+            time.sleep(0.5)
+
+    def _check_services(self):
+        for service in self._rig.services:
+            keep_up(service)
+
+    def _grants_seen(self):
+        with self._counting, self._records.open("rb") as file:
+            file.seek(self._read_to)
+            lines, newline, _ = file.read().rpartition(b"\n")
+            self._read_to += len(lines + newline)
+            self._grants += lines.count(b'"granted"')
+            return self._grants
+
+    def _verdict(self, failures):
+        """The clients have gone, so all that they held must come back, by release or by TTL."""
+        pool = self._pool
+
+        def is_empty():
+            nodes = pool.json("nodes")
+            return all(node["state"] == "alive" and not node["leases"] for node in nodes)
+
+        wait_for(is_empty, "every node to be alive and empty", PATIENCE_S, 2)
+        done = pool.cli("audit", "--json", "--observed", self._records, check=False, timeout=900)
+        assert done.stdout, done.stderr
+        audit = json.loads(done.stdout)
+        seen = map(json.loads, self._records.read_text().splitlines())
+        losses = Counter(answer["reason"] for answer in seen if answer["type"] != "granted")
+        # Whether an expiry was early is for the audit to say.
+        failures += [
+            f"{n} leases were lost as {why}" for why, n in losses.items() if why != "expired"
+        ]
+        failures += [violation["detail"] for violation in audit["violations"]]
+        return {
+            "expired under their holders": losses["expired"],
+            "audited": audit["checked"],
+            "not audited": audit["unchecked"],
+            "failures": failures,
+        }
+
+
+def _load_figures(records, began, ended):
+    """By the ledger: grants a second, and the share of cards that was held when each was made."""
+    follower, grants, held = Follower(), 0, 0.0
+    for record in records:
+        batch = follower.feed(record.offset, record.timestamp, record.value)
+        if batch and began <= record.timestamp / 1000 <= ended:
+            count = sum(decision["op"] == "grant" for decision in batch["decisions"])
+            usage = follower.state.tenants.usage.values()
+            grants, held = grants + count, held + count * sum(u.get("gpu", 0) for u in usage) / UNIT
+    return {
+        "grants": grants,
+        "grants a second": round(grants / (ended - began), 1),
+        "full": round(held / grants / (_CARDS + 2), 3),
+    }
+
+
+def _not_logs(_, names):
+    return [name for name in names if not name.endswith((".log", ".jsonl"))]

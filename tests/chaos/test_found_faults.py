@@ -1,0 +1,36 @@
+"""What a broker that is away, or only just back, must not make a service believe."""
+
+import asyncio
+
+import pytest
+
+from slotbus.bus import Bus, BusError
+from slotbus.ledger import store
+from tests.support import Pool
+from tests.support.brokers import own_broker
+
+
+async def test_an_end_offset_that_is_briefly_behind_is_not_lost_data(pool):
+    pool.create_topics()
+    async with Bus(pool.settings) as bus:
+        assert await store.end_of(bus, store.LEDGER, 0) == 0
+        asking = asyncio.create_task(store.end_of(bus, store.LEDGER, 1))
+        await asyncio.sleep(0)
+        assert await store.end_of(bus, store.LEDGER, 0) == 0  # it waits for the first to be asked
+        await bus.writer().send("ledger", b"late")
+        assert await asking == 1
+
+
+@pytest.mark.slow
+async def test_once_a_reader_has_found_kafka_gone_no_poll_succeeds():
+    with own_broker() as broker, Pool(broker.address) as pool:
+        pool.create_topics()
+        async with Bus(pool.settings) as bus:
+            reader = bus.reader({store.LEDGER: 0})
+            await reader.poll(0.1)
+            broker.kill()
+            with pytest.raises(BusError):
+                while True:
+                    await reader.poll(0.1)
+            with pytest.raises(BusError):
+                await reader.poll(0.1)
