@@ -1,32 +1,14 @@
 """The slot table, for scripts and for people."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from slotbus.cli.output import print_table, printable
-from slotbus.client.slot_table import Node, totals_of, with_zeros
+from slotbus.client.slot_table import Node, cordon_of, totals_of
 from slotbus.messages import Device, DeviceUsage, NodeRow, OutsideProcess
 from slotbus.resources import GPU, SIZE_FIELDS, ResourceProfile, format_size, units_to_wire
 
 _COLUMNS = (GPU, "cpu", "memory")
 _UNKNOWN = "-"
-
-
-def node_json(node: Node) -> dict[str, Any]:
-    row, inventory = node.row, node.row.inventory
-    return {
-        "node": node.node,
-        "state": node.state,
-        "total": with_zeros(node.total),
-        "allocated": with_zeros(node.allocated),
-        "free": with_zeros(node.free),
-        "leases": row.leases,
-        "since_ms": row.since_ms,
-        "devices": [d.model_dump() | {"cordon": _cordon(row, d)} for d in inventory.devices],
-        "conflict": row.conflict,
-        **inventory.model_dump(exclude={"total", "devices"}),
-        **row.model_dump(include={"cordons", "usage", "slots"}),
-    }
 
 
 def print_nodes(nodes: Sequence[Node]) -> None:
@@ -91,11 +73,6 @@ def _models(row: NodeRow) -> str:
     return ", ".join(f"{models.count(name)} x {name}" for name in dict.fromkeys(models)) or _UNKNOWN
 
 
-def _cordon(row: NodeRow, device: Device) -> str | None:
-    names = (device.id, str(device.index))
-    return next((cordon.reason for cordon in row.cordons if cordon.device in names), None)
-
-
 def _because(what: str, reason: str) -> str:
     return f"{what}: {reason}" if reason else what
 
@@ -115,7 +92,7 @@ def _notes(node: Node) -> Iterator[str]:
 
 
 def _device_row(row: NodeRow, device: Device) -> list[object]:
-    usage, cordon = row.usage.get(device.id) or DeviceUsage(), _cordon(row, device)
+    usage, cordon = row.usage.get(device.id) or DeviceUsage(), cordon_of(row, device)
     notes = [device.reason, "" if cordon is None else _because("cordoned", cordon), *usage.events]
     return [
         _UNKNOWN if device.index is None else device.index,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from slotbus.bus import AccessDeniedError, Bus, Reader, Record
-from slotbus.messages import MessageError, NodeRow, Progress, topics, unpack
+from slotbus.messages import Device, MessageError, NodeRow, Progress, topics, unpack
 from slotbus.messages.nodes import STALE_PARTITION_S
 from slotbus.resources import GPU, ResourceProfile
 
@@ -59,6 +59,28 @@ def with_zeros(profile: ResourceProfile) -> dict[str, int | str]:
     """As on the wire, but a script can count on cpu, memory and gpu being there."""
     wire = profile.to_wire()
     return {"cpu": 0, "memory": 0, GPU: 0} | (wire if isinstance(wire, dict) else {})
+
+
+def node_json(node: Node) -> dict[str, Any]:
+    row, inventory = node.row, node.row.inventory
+    return {
+        "node": node.node,
+        "state": node.state,
+        "total": with_zeros(node.total),
+        "allocated": with_zeros(node.allocated),
+        "free": with_zeros(node.free),
+        "leases": row.leases,
+        "since_ms": row.since_ms,
+        "devices": [d.model_dump() | {"cordon": cordon_of(row, d)} for d in inventory.devices],
+        "conflict": row.conflict,
+        **inventory.model_dump(exclude={"total", "devices"}),
+        **row.model_dump(include={"cordons", "usage", "slots"}),
+    }
+
+
+def cordon_of(row: NodeRow, device: Device) -> str | None:
+    names = (device.id, str(device.index))
+    return next((cordon.reason for cordon in row.cordons if cordon.device in names), None)
 
 
 class _Rows:

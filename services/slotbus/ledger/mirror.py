@@ -41,6 +41,10 @@ class Mirror:
         return self._follower.chain.tip.at
 
     @property
+    def next_offset(self) -> int:
+        return self._follower.chain.next_offset
+
+    @property
     def leader(self) -> str | None:
         tip = self._follower.chain.tip
         return None if tip.resigns else tip.leader

@@ -24,13 +24,14 @@ def nodes(
 ) -> None:
     """Show the slot table: what each machine has, and what is free."""
     from slotbus.cli import node_views
+    from slotbus.client.slot_table import node_json
 
     with connected(kafka, prefix) as client:
         found = [node for node in client.nodes() if name in (None, node.node)]
     if name is not None and not found:
         raise SlotbusError(f"the pool has no node {name!r}; `slotbus nodes` lists them")
     if as_json:
-        print_json([node_views.node_json(node) for node in found])
+        print_json([node_json(node) for node in found])
     elif name is not None:
         node_views.print_node(found[0])
     elif found:
