@@ -25,6 +25,7 @@ class Member:
     __slots__ = (
         "_cards",
         "_cpu",
+        "_default_slot",
         "_memory",
         "_others",
         "_values",
@@ -42,6 +43,7 @@ class Member:
         total = machine.total.units
         self._cpu, self._memory = total.get("cpu", 0), total.get("memory", 0)
         self._others = tuple([(n, units) for n, units in total.items() if n not in _RANKED])
+        self._default_slot = frozenset(machine.default_slot.units.items())
         self._values: dict[str, list[str]] | None = None
         self._cards: dict[str, int] | None = None  # what each offers when no lease is on it
         if (cards := machine.cards.get(GPU)) and not any(card.capacity for card in cards):
@@ -61,9 +63,9 @@ class Member:
             use = node.device_use
             rooms = [r - use[i][0] if i in use else r for i, r in self._cards.items()]
             rooms.sort()
-        rest: tuple[int, ...] = (gpu,)
+        rest: tuple[Hashable, ...] = (gpu, self._default_slot)
         if self._others or self.machine.reserved:
-            rest = (gpu, *self._rest())
+            rest += tuple(self._rest())
         # A machine may shrink below what it has granted.
         cpu, memory = self._cpu - used.get("cpu", 0), self._memory - used.get("memory", 0)
         free = tuple(rooms[bisect.bisect(rooms, 0) :])

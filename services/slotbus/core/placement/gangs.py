@@ -44,9 +44,13 @@ def _fit_group(
 def _by_value(nodes: Iterable[Node], name: str) -> dict[str, list[Node]]:
     groups: dict[str, list[Node]] = {}
     for node in nodes:
-        for value in node_values(node.name, node.machine, name) if node.machine else ():
+        for value in _values(node, name):
             groups.setdefault(value, []).append(node)
     return groups
+
+
+def _values(node: Node, name: str) -> list[str]:
+    return node_values(node.name, node.machine, name) if node.machine else []
 
 
 def _with_value(shape: Shape, name: str, value: str) -> Shape:
@@ -83,11 +87,23 @@ class _Trial:
                     return
 
     def spread(self, nodes: Iterable[Node], name: str) -> None:
-        offers = _by_value(nodes, name)
-        if len(offers) < self._shape.count:
-            return
-        for value in offers:
-            if self._seat(value, name, offers, set()) and self.is_complete():
+        offers: dict[str, list[Node]] = {}
+        seated: set[str] = set()
+        for node in nodes:
+            for value in _values(node, name):
+                offers.setdefault(value, []).append(node)
+                if value in seated:
+                    continue
+                if self._take(node, value, _with_value(self._shape, name, value)):
+                    seated.add(value)
+                    if self.is_complete():
+                        return
+        for value in offers if len(offers) >= self._shape.count else ():
+            if (
+                value not in seated
+                and self._seat(value, name, offers, set())
+                and self.is_complete()
+            ):
                 return
 
     def _seat(self, value: str, name: str, offers: dict[str, list[Node]], seen: set[str]) -> bool:

@@ -52,6 +52,8 @@ def match(
         if isinstance(picks, Obstacle):
             return picks
         choices.append(picks)
+    if len(choices) == 1 and len(choices[0]) == 1:
+        return _slot(node, machine, shape, profile, choices[0][0])
     # Cards differ in what they take from the node's total, so the first choice may not do.
     for combination in itertools.islice(itertools.product(*choices), _MOST_COMBINATIONS):
         outcome = _slot(node, machine, shape, profile, sum(combination, ()))
@@ -242,7 +244,7 @@ def _slot(
     devices = tuple([part for _, part in pick])
     items = []
     named = len(devices)
-    for resource in dict.fromkeys([pool.resource for pool in machine.pools]):
+    for resource in {pool.resource: None for pool in machine.pools}:
         if wanted := profile.units.get(resource, 0):
             count, fraction = divmod(wanted, UNIT)
             if (named := named + count) * shape.count > MAX_NAMED_PER_LEASE:

@@ -7,7 +7,7 @@ from slotbus.core.node import Node
 from slotbus.core.placement.attributes import NODE
 from slotbus.core.placement.census import Census, Member
 from slotbus.core.placement.gangs import fit_gang
-from slotbus.core.placement.matcher import match, shortage
+from slotbus.core.placement.matcher import match, profile_on, shortage
 from slotbus.core.placement.mix import Mix
 from slotbus.core.placement.policies import make_policy
 from slotbus.core.placement.policy import Lesson
@@ -16,7 +16,6 @@ from slotbus.core.placement.vacancies import Vacancy, ask_of
 from slotbus.core.slots import Slot
 from slotbus.core.state import PoolState
 from slotbus.core.terms import Shape
-from slotbus.resources import ResourceProfile
 
 _MOST_RANKED_SHAPES = 1024
 _MOST_ENTRIES = 250_000
@@ -130,6 +129,8 @@ class Placer:
 
     def _place_gang(self, shape: Shape, avoid: Collection[Node]) -> Slots | None:
         rankings = self._rankings_of(shape)
+        if not self._may_hold_gang(shape):
+            return None
         passed: list[list[Entry]] = [[] for _ in rankings]
 
         def best_first() -> Iterator[Node]:
@@ -143,6 +144,16 @@ class Placer:
         finally:
             for ranking, entries in zip(rankings, passed, strict=True):
                 ranking.restore(entries)
+
+    def _may_hold_gang(self, shape: Shape) -> bool:
+        """Counting is far cheaper than booking all but the last slot for a trial."""
+        least, missing = ask_of(shape), shape.count
+        for vacancy in self._census.with_free_gpu if least.gpu else self._census.vacancies():
+            if vacancy.holds(least) and vacancy.kind.admits(shape, self._settings):
+                missing -= (vacancy.copies(least) or missing) * len(vacancy.places)
+                if missing <= 0:
+                    return True
+        return False
 
     def _place_packed(self, shape: Shape, name: str, avoid: Collection[Node]) -> Slots | None:
         """Try the groups that may hold the gang, the one with the least room to spare first."""
@@ -228,6 +239,5 @@ class Placer:
 
 def _is_short(member: Member, shape: Shape) -> bool:
     """Whether it lacks an amount, as all the nodes of its vacancy then do."""
-    if shape.profile is ResourceProfile.UNKNOWN:
-        return False
-    return shortage(member.node, member.machine, shape.profile.units, shape.role) is not None
+    units = profile_on(member.machine, shape).units
+    return shortage(member.node, member.machine, units, shape.role) is not None

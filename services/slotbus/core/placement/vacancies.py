@@ -124,5 +124,5 @@ class Vacancy:
         return min(limits, default=None)
 
 
-VacancyKey = tuple[Kind, int, int, tuple[int, ...], tuple[int, ...]]
+VacancyKey = tuple[Kind, int, int, tuple[int, ...], Hashable]
 """The kind; free cpu and memory; each GPU's free share, ascending and without zeros; all else."""
