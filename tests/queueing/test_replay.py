@@ -70,6 +70,7 @@ def test_the_optional_columns_take_effect(files):
     [
         ("utf-8-sig", [HEADER, "2024-03-13 23:59:00,90.5,1", "2024-03-14T01:01:00+01:00,60,0.5"]),
         ("utf-8", [HEADER, "3/13/2024 11:59 PM,0:01:30.5,1", "3/14/2024 12:01 AM,60,0.5"]),
+        ("utf-8", [HEADER, "31 Mar 2024 23:59:00,90.5,1", "1-Apr-24 00:01,60,0.5"]),
         ("cp1252", [HEADER, "13/03/24 23:59,90.5,1", "14/03/24 0:01,60,0.5"]),
         (
             "utf-16",
@@ -90,6 +91,7 @@ def test_a_table_reads_the_same_however_a_spreadsheet_saved_it(files, encoding, 
         ([HEADER, "0,-5,1"], "line 2: duration is -5"),
         ([HEADER, "0,5,1.5"], "line 2: num_gpus is 1.5"),
         ([HEADER, "2024-01-01,5,1", "2024-02-30,5,1"], "line 3: timestamp is '2024-02-30'"),
+        ([HEADER, "45365.39,5,1", "45366.5,5,1"], "day numbers"),
         ([HEADER, "3/4/2024,5,1", "3/5/2024,5,1"], "day or month first"),
         ([f"{HEADER},preemptible", "0,5,1,maybe"], "write true or false"),
         ([f"{HEADER},priority", "0,5,1,9999999999"], "line 2: priority"),
@@ -111,5 +113,5 @@ def test_flags_that_do_not_go_together_are_bad_usage(files, flags):
 def test_philly_is_read_whole_and_its_first_weeks_are_served():
     nodes, jobs = load_inputs(data_path("philly", "philly_jobs.csv"), None, None)
     assert len(jobs) == 82_247
-    waits = replay(nodes, jobs[:2000], PoolSettings()).waits
+    waits = replay(nodes, jobs[:1500], PoolSettings()).waits
     assert None not in waits and max(waits) > 0

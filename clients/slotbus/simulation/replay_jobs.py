@@ -22,6 +22,8 @@ _TERMS = (
 )
 _MIB = 1024 * 1024
 _YES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False, "": False}
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_SERIAL_DAYS = range(40_000, 55_000)  # how spreadsheets number the days of 2009 to 2050
 _CLOCK = r"(\d{1,6}):([0-5]\d)(?::([0-5]\d(?:[.,]\d+)?))?"
 _DATE = re.compile(
     rf"(\d{{1,4}})([-/.])(\d\d?)\2(\d{{1,4}})(?:,?[\sT]+{_CLOCK}\s*([ap]m)?)?", re.IGNORECASE
@@ -62,7 +64,8 @@ def _request(row: Row, gpus_per_node: int) -> Request:
         count += 1
     if (preemptible := _YES.get(row.text("preemptible").lower())) is None:
         raise row.error(f"preemptible is {row.text('preemptible')[:40]!r}; write true or false")
-    if not re.fullmatch(r"([+-]?\d{1,10})?", row.text("priority"), re.ASCII):
+    signed = row.text("priority").replace("\u2212", "-") or "0"
+    if not (priority := re.fullmatch(r"([+-]?\d{1,10})([.,]00?)?", signed, re.ASCII)):
         raise row.error(f"priority is {row.text('priority')[:40]!r}, which is not a whole number")
     if "\n" in row.text("tenant"):
         raise row.error("tenant runs over several lines; is a quote left open?")
@@ -71,7 +74,7 @@ def _request(row: Row, gpus_per_node: int) -> Request:
         "count": count,
         "constraints": ["gpu.model=" + "|".join(models)] if models else None,
         "tenant": row.text("tenant") or None,
-        "priority": int(row.text("priority") or 0),
+        "priority": int(priority[1]),
         "preemptible": preemptible,
         "max_runtime_s": float(row.number("max_runtime_s", 0)) or None,
         "wait_s": float(row.number("wait_s", limits.MAX_SECONDS)),
@@ -100,8 +103,14 @@ def _duration(row: Row) -> float:
 
 def _arrivals(path: Path, rows: Sequence[Row]) -> list[float]:
     """Seconds, or dates. Whether 3/4/2024 is in March is told from the other rows."""
-    if not _DATE.match(rows[0].text("timestamp")):
-        return [float(row.number("timestamp")) for row in rows]
+    if not _DATE.match(_in_digits(rows[0].text("timestamp"))):
+        numbers = [float(row.number("timestamp")) for row in rows]
+        if all(int(n) in _SERIAL_DAYS for n in numbers) and any(n % 1 for n in numbers):
+            raise rows[0].error(
+                "timestamp could be seconds or a spreadsheet's day numbers; format the column "
+                "as dates, or count the seconds from 0"
+            )
+        return numbers
     with contextlib.suppress(ValueError):
         return [_epoch(datetime.fromisoformat(row.text("timestamp"))) for row in rows]
     readings = [[_date(row, is_day_first=first) for row in rows] for first in (True, False)]
@@ -118,7 +127,7 @@ def _arrivals(path: Path, rows: Sequence[Row]) -> list[float]:
 
 
 def _date(row: Row, *, is_day_first: bool) -> float | None:
-    if not (found := _DATE.fullmatch(row.text("timestamp"))):
+    if not (found := _DATE.fullmatch(_in_digits(row.text("timestamp")))):
         return None
     first, mark, second, third, hours, minutes, seconds, half = found.groups()
     if len(first) == 4:
@@ -133,6 +142,14 @@ def _date(row: Row, *, is_day_first: bool) -> float | None:
     except ValueError:
         return None
     return midnight + _seconds(hours, minutes, seconds) if int(hours or 0) < 24 else None
+
+
+def _in_digits(text: str) -> str:
+    """14 Mar 2024 as 14.3.2024, which is always read day first."""
+    found = re.match(r"(\d\d?)[ -]([a-z]{3})[a-z]*[ -]", text.lower())
+    if not found or found[2] not in _MONTHS:
+        return text
+    return f"{found[1]}.{_MONTHS.index(found[2]) + 1}.{text[found.end() :]}"
 
 
 def _seconds(hours: str | None, minutes: str | None, seconds: str | None) -> float:
