@@ -35,7 +35,7 @@ def sweep(seeds, jobs):
             failed += len(failures)
             for seed, error in failures.items():
                 print(f"seed {seed}: {error[:400]}", flush=True)
-            if done % 1000 == 0:
+            if done % 500 == 0:
                 print(f"{done:,} seeds, {failed} failed", file=sys.stderr, flush=True)
     print(", ".join(f"{what} {count:,}" for what, count in sorted(seen.items())))
     print(f"{len(seeds):,} seeds from {seeds[0]} in {cpu_s:.0f} s of CPU: {failed} failed")

@@ -3,10 +3,14 @@
 import random
 from collections import Counter
 from typing import NamedTuple
+from unittest.mock import patch
 
+from slotbus.allocator import drafts
 from slotbus.audit import Evidence, Slack, Span, check
+from slotbus.ledger import snapshot
 from slotbus.ledger.table_feed import table_event
 from slotbus.messages import NodeRow, topics
+from slotbus.messages.limits import BATCH_BYTES
 from slotbus.resources import ResourceProfile
 from tests.simulation.allocators import Seat
 from tests.simulation.faults import FAULTS
@@ -64,6 +68,7 @@ class SimulatedPool:
         log.mishap_rate = random.choice((0, 0.02, 0.06, 0.15))
         log.longest_delay_s, log.latency_s = random.choice((0.5, 3, 6)), random.choice((0.02, 0.2))
         settings = {"preemption_grace_s": 1.0, "reserve_after_s": random.choice((1.0, 10.0))}
+        settings["queue_order"] = random.choice(("fair", "fair", "greedy", "fifo"))
         self.users.begin(self.users.command("configure", settings=settings))
         for number in range(CLIENTS):
             self.users.begin(self.users.client(f"r{number}", random.uniform(0, STORM_S * 0.75)))
@@ -148,7 +153,10 @@ class SimulatedPool:
 def run_seed(seed, trace=None):
     """Raises BrokenError, or whatever the pool's own code raised."""
     pool = SimulatedPool(seed, trace)
-    pool.world.run(pool.script())
+    # With real sizes, a pool this small would never split a batch or a snapshot.
+    size = pool.random.choice((1, 400, BATCH_BYTES, BATCH_BYTES))
+    with patch.object(drafts, "BATCH_BYTES", size), patch.object(snapshot, "SLICE_BYTES", size):
+        pool.world.run(pool.script())
     if pool.log.ledger.start and seed % 4 == 0:
         pool.audit(trimmed=True)
     pool.audit(trimmed=False)
