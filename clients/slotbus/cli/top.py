@@ -1,0 +1,119 @@
+"""Running `slotbus top`: one frame, or a live screen."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import termios
+import tty
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from rich.console import Console, Group
+from rich.live import Live
+
+from slotbus.bus import Bus, BusSettings
+from slotbus.cli.output import print_json
+from slotbus.cli.top_frame import frame
+from slotbus.gateway.cards import DEFAULT_IDLE_AFTER_S, Card, has_words
+from slotbus.gateway.live_pool import LivePool
+from slotbus.gateway.queue_reasons import QueueReasons
+from slotbus.gateway.summary import summary_of
+
+_SHORTEST_INTERVAL_S = 0.1
+_SECOND_LOOK_S = 2.0
+
+
+class TopOptions(NamedTuple):
+    query: str
+    once: bool
+    as_json: bool
+    summary: bool | None
+    interval_s: float | None
+    idle_after_s: float | None
+
+
+async def run_top(settings: BusSettings, options: TopOptions) -> None:
+    async with Bus(settings) as bus:
+        pool = LivePool(bus, options.idle_after_s or DEFAULT_IDLE_AFTER_S)
+        await pool.load()
+        console = Console()
+        if options.once or options.as_json or not sys.stdout.isatty() or console.is_dumb_terminal:
+            await _print_once(pool, options, console)
+        else:
+            await _show_live(pool, options, console)
+
+
+def _look(pool: LivePool, reasons: QueueReasons, query: str) -> tuple[dict[str, Any], list[Card]]:
+    reasons.refresh()
+    cards = [
+        card
+        for node in pool.nodes()
+        for card in node.gpus
+        if not query or has_words(node.search_text_of(card), query)
+    ]
+    return summary_of(pool, reasons), cards
+
+
+async def _print_once(pool: LivePool, options: TopOptions, console: Console) -> None:
+    if pool.warnings():
+        # It may be only that our clock is ahead of the broker's.
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(pool.follow(), _SECOND_LOOK_S)
+    summary, cards = _look(pool, QueueReasons(pool.mirror), options.query)
+    if options.as_json:
+        print_json(summary | {"devices": [card.to_json() for card in cards]})
+        return
+    for line in frame(summary, cards, by_model=options.summary):
+        if console.is_terminal:
+            console.print(line, soft_wrap=True)
+        else:
+            print(line.plain)
+
+
+async def _show_live(pool: LivePool, options: TopOptions, console: Console) -> None:
+    reasons, leaving = QueueReasons(pool.mirror), asyncio.Event()
+    interval_s = max(1 if options.interval_s is None else options.interval_s, _SHORTEST_INTERVAL_S)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leaving.set)
+    following = asyncio.create_task(pool.follow())
+    following.add_done_callback(lambda _: leaving.set())
+    try:
+        with (
+            _on_quit_key(leaving.set),
+            Live(console=console, screen=True, auto_refresh=False) as on,
+        ):
+            while not leaving.is_set():
+                summary, cards = _look(pool, reasons, options.query)
+                lines = frame(summary, cards, by_model=options.summary, height=console.height)
+                for line in lines:
+                    line.truncate(console.width, overflow="ellipsis")
+                on.update(Group(*lines), refresh=True)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(leaving.wait(), interval_s)
+    finally:
+        following.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await following
+
+
+@contextlib.contextmanager
+def _on_quit_key(leave: Callable[[], None]) -> Iterator[None]:
+    if not sys.stdin.isatty():
+        yield
+        return
+    keyboard, loop = sys.stdin.fileno(), asyncio.get_running_loop()
+
+    def on_keys() -> None:
+        keys = os.read(keyboard, 64)
+        if not keys or b"q" in keys.lower():
+            leave()
+
+    before = termios.tcgetattr(keyboard)
+    tty.setcbreak(keyboard)
+    loop.add_reader(keyboard, on_keys)
+    try:
+        yield
+    finally:
+        loop.remove_reader(keyboard)
+        termios.tcsetattr(keyboard, termios.TCSADRAIN, before)

@@ -1,0 +1,149 @@
+"""One frame of `slotbus top`. Lines are built as text with styles, never from markup."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from slotbus.cli.looking import duration, local_time
+from slotbus.cli.output import printable
+from slotbus.gateway.cards import CARD_STATES, Card, Holder
+
+_STYLES = {
+    "free": "green",
+    "shared": "cyan",
+    "leased": "blue",
+    "idle": "yellow",
+    "outsider": "magenta",
+    "unhealthy": "bold red",
+    "cordoned": "dim",
+    "offline": "red",
+}
+_TROUBLE = ("unhealthy", "outsider", "idle", "offline")
+_MOST_TROUBLE_LISTED = 20
+_MIB = 1024 * 1024
+
+Cell = tuple[str, str]
+"""Text, and its style."""
+
+
+def frame(
+    summary: Mapping[str, Any],
+    cards: Sequence[Card],
+    *,
+    by_model: bool | None,
+    height: int | None = None,
+) -> list[Text]:
+    """With `by_model` None, cards are listed if they fit in `height`."""
+    lines = [*_heading(summary), Text()]
+    room = len(cards) if height is None else max(height - len(lines) - 1, 1)
+    if not cards:
+        why = "matches" if summary["gpus"]["total"] else "is in the pool"
+        return [*lines, Text(f"No GPU {why}.")]
+    if not (len(cards) > room if by_model is None else by_model):
+        return lines + _card_lines(cards, room)
+    lines += _model_lines(cards)
+    trouble = [card for state in _TROUBLE for card in cards if card.state == state]
+    room = _MOST_TROUBLE_LISTED if height is None else height - len(lines) - 2
+    if trouble and room > 1:
+        lines += [Text(), *_card_lines(trouble, room)]
+    return lines
+
+
+def _heading(summary: Mapping[str, Any]) -> list[Text]:
+    gpus, nodes = summary["gpus"], summary["nodes"]
+    used = "" if gpus["used"] is None else f", {_number(gpus['used'])} used"
+    reasons = ", ".join(f"{n:,} {reason}" for reason, n in summary["queue_reasons"].items() if n)
+    waiting = f" ({reasons}), longest {duration(summary['longest_wait_s'])}" if reasons else ""
+    title = Text.assemble(
+        (summary["pool"], "bold"),
+        f"  {local_time(summary['now'])}  nodes: ",
+        ", ".join(f"{count:,} {state}" for state, count in nodes.items() if count) or "none",
+    )
+    return [
+        title,
+        Text(
+            f"GPUs: {gpus['total']:,}, {_number(gpus['booked'])} booked{used}, "
+            f"{_number(gpus['free'])} free  leases: {summary['leases']:,}  "
+            f"queued: {summary['queued']:,}{waiting}"
+        ),
+        *(Text(warning, "bold red") for warning in summary["warnings"]),
+    ]
+
+
+def _card_lines(cards: Sequence[Card], room: int) -> list[Text]:
+    shown = cards if len(cards) <= room else cards[: room - 1]
+    headers = ("NODE", "GPU", "MODEL", "STATE", "TEMP", "LOAD", "MEMORY MiB", "HELD BY")
+    lines = _table(headers, [_card_cells(card) for card in shown], numeric=range(4, 7))
+    if len(shown) < len(cards):
+        more = f"and {len(cards) - len(shown):,} more; name a node, model or tenant to see fewer"
+        lines.append(Text(more, "dim"))
+    return lines
+
+
+def _card_cells(card: Card) -> list[Cell]:
+    device, usage = card.device, card.usage
+    has_own_index = device.index is not None and device.kind != "mig"
+    memory = (usage.memory_used, device.memory)
+    notes = [
+        *map(_holder, card.holders),
+        *(f"outsider {p.user or p.name}/{p.pid}" for p in usage.outsiders),
+        f"idle for {duration(usage.idle_s)}" if card.state == "idle" else card.detail,
+    ]
+    return [
+        (card.node, "bold"),
+        (f"[{device.index}]" if has_own_index else device.id, "cyan"),
+        (device.model or "-", ""),
+        (card.state, _STYLES[card.state]),
+        ("-" if usage.temperature is None else f"{usage.temperature}C", ""),
+        ("-" if usage.utilization is None else f"{usage.utilization}%", ""),
+        (" / ".join("-" if size is None else str(size // _MIB) for size in memory), ""),
+        ("  ".join(filter(None, notes)), ""),
+    ]
+
+
+def _holder(holder: Holder) -> str:
+    share = f"{holder.share:.3g}" if holder.share < 1 else None
+    facts = ", ".join(filter(None, (holder.owner, holder.tenant, share)))
+    return f"{holder.request_id} ({facts})" if facts else holder.request_id
+
+
+def _model_lines(cards: Sequence[Card]) -> list[Text]:
+    by_model: dict[str, list[Card]] = {}
+    for card in cards:
+        by_model.setdefault(card.device.model or "-", []).append(card)
+    rows = []
+    for model, group in sorted(by_model.items()):
+        states = Counter(card.state for card in group)
+        loads = [c.usage.utilization for c in group if c.usage.utilization is not None]
+        rows.append(
+            [
+                (model, "bold"),
+                (f"{len(group):,}", ""),
+                (f"{sum(loads) / len(loads):.0f}%" if loads else "-", ""),
+                *((f"{states[s]:,}", _STYLES[s] if states[s] else "dim") for s in CARD_STATES),
+            ]
+        )
+    headers = ("MODEL", "GPUS", "LOAD", *(state.upper() for state in CARD_STATES))
+    return _table(headers, rows, numeric=range(1, len(headers)))
+
+
+def _table(headers: Sequence[str], rows: Sequence[Sequence[Cell]], numeric: range) -> list[Text]:
+    cells = [[(header, "dim") for header in headers]]
+    cells += [[(printable(text), style) for text, style in row] for row in rows]
+    widths = [max(cell_len(text) for text, _ in column) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        line = Text(no_wrap=True)
+        for place, (text, style) in enumerate(row):
+            gap = " " * (widths[place] - cell_len(text))
+            line.append(f"{gap}{text}  " if place in numeric else f"{text}{gap}  ", style)
+        line.rstrip()
+        lines.append(line)
+    return lines
+
+
+def _number(amount: float) -> str:
+    return f"{amount:,.1f}".removesuffix(".0")

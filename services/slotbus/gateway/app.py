@@ -1,0 +1,114 @@
+"""The web application: its routes, its errors, and the guard before them all."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from prometheus_client import Counter
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.middleware.gzip import GZipMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.responses import FileResponse, RedirectResponse, Response
+from starlette.staticfiles import StaticFiles
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from slotbus.bus import BusError, BusSettings
+from slotbus.gateway import flink_api, read_api, schemas
+from slotbus.gateway.desk import Desk
+from slotbus.gateway.guard import SECURITY_HEADERS, Guard
+from slotbus.gateway.history_api import history_router
+from slotbus.gateway.responses import ApiError
+from slotbus.gateway.watch import Watch
+from slotbus.gateway.write_api import write_router
+from slotbus.runtime.errors import SlotbusError
+from slotbus.runtime.vitals import Vitals
+
+STATIC = Path(__file__).parent / "static"
+API = "/api/v1"
+
+
+def build_app(watch: Watch, desk: Desk, bus: BusSettings, guard: Guard, vitals: Vitals) -> ASGIApp:
+    app = FastAPI(
+        title="Slotbus gateway",
+        version=version("slotbus"),
+        # FastAPI's own pages load their scripts from another site.
+        docs_url=None,
+        redoc_url=None,
+        responses={"4XX": {"model": schemas.Problem, "description": "Refused, with no effect"}},
+    )
+    app.state.watch = watch
+    for router in (read_api.router, history_router(bus), write_router(desk)):
+        app.include_router(router, prefix=API)
+    app.include_router(flink_api.router)
+    _add_pages(app, vitals)
+    for kind in (ApiError, RequestValidationError, HTTPException, SlotbusError, ClientDisconnect):
+        app.add_exception_handler(kind, _answer_error)
+    _describe_token(app)
+    return _Guarded(GZipMiddleware(app, compresslevel=1), guard, vitals)
+
+
+def _add_pages(app: FastAPI, vitals: Vitals) -> None:
+    async def dashboard(_: Request) -> Response:
+        return FileResponse(STATIC / "index.html")
+
+    async def docs(_: Request) -> Response:
+        return RedirectResponse("./#/api")
+
+    async def vital_sign(request: Request) -> Response:
+        status, body = vitals.respond(request.scope["path"])
+        return Response(body, status, media_type="text/plain")
+
+    app.add_route("/", dashboard, include_in_schema=False)
+    app.add_route("/docs", docs, include_in_schema=False)
+    for path in ("/healthz", "/readyz", "/metrics"):
+        app.add_route(path, vital_sign, include_in_schema=False)
+    app.mount("/static", StaticFiles(directory=STATIC))
+
+
+def _describe_token(app: FastAPI) -> None:
+    generate = app.openapi
+
+    def with_token() -> dict[str, Any]:
+        document = generate()
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        return document
+
+    app.openapi = with_token  # type: ignore[method-assign]
+
+
+async def _answer_error(_: Request, error: Exception) -> Response:
+    if isinstance(error, ApiError):
+        return error.response()
+    if isinstance(error, RequestValidationError):
+        problems = (f"{'.'.join(map(str, p['loc'][1:]))}: {p['msg']}" for p in error.errors())
+        return ApiError(400, "invalid", "; ".join(problems)).response()
+    if isinstance(error, HTTPException):
+        detail = f"{error.detail}; /docs lists the routes"
+        return ApiError(error.status_code, "no_route", detail).response()
+    reason = "no_kafka" if isinstance(error, BusError) else "unavailable"
+    return ApiError(503, reason, str(error)).response()
+
+
+class _Guarded:
+    """Outermost, so that a refusal and a crash carry the security headers too."""
+
+    def __init__(self, app: ASGIApp, guard: Guard, vitals: Vitals) -> None:
+        self._app, self._guard = app, guard
+        self._answers = Counter(
+            "slotbus_gateway_responses", "HTTP responses", ["status"], registry=vitals.registry
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_marked(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                caching = "no-cache" if scope["path"].startswith("/static/") else "no-store"
+                MutableHeaders(scope=message).update(SECURITY_HEADERS | {"cache-control": caching})
+                self._answers.labels(message["status"]).inc()
+            await send(message)
+
+        refusal = self._guard.refusal(scope["method"], scope["path"], Headers(scope=scope))
+        answering = ApiError(*refusal).response() if refusal else self._app
+        await answering(scope, receive, send_marked)

@@ -1,0 +1,195 @@
+"""What each card of one node is doing: the ledger's bookings joined with the slot table's row."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, get_args
+
+from slotbus.core.node import Node
+from slotbus.core.state import PoolState
+from slotbus.messages import Device, DeviceUsage, NodeRow
+from slotbus.messages.inventory import OUTSIDE_MEMORY_FLOOR
+from slotbus.resources import GPU, UNIT
+
+CardState = Literal[
+    "free", "shared", "leased", "idle", "outsider", "unhealthy", "cordoned", "offline"
+]
+NodeState = Literal["alive", "cordoned", "silent", "stopped", "stale"]
+CARD_STATES: tuple[CardState, ...] = get_args(CardState)
+NODE_STATES: tuple[NodeState, ...] = get_args(NodeState)
+DEFAULT_IDLE_AFTER_S = 300.0
+
+_NO_USAGE = DeviceUsage()
+
+
+class Holder(NamedTuple):
+    request_id: str
+    tenant: str | None
+    owner: str | None
+    share: float
+    granted_at: float | None  # None once the lease has ended, and only its processes are left
+
+
+class Card(NamedTuple):
+    node: str
+    device: Device
+    usage: DeviceUsage
+    state: CardState
+    detail: str
+    booked: float
+    holders: tuple[Holder, ...]
+
+    def words(self) -> list[str | None]:
+        """What a search may find it by."""
+        held_by = [word for h in self.holders for word in (h.request_id, h.tenant, h.owner)]
+        outsiders = [word for p in self.usage.outsiders for word in (p.user, p.name)]
+        return [self.device.id, self.device.model, *held_by, *outsiders]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "node": self.node,
+            **self.device.model_dump(
+                include={"id", "resource", "index", "model", "memory", "kind"}
+            ),
+            "state": self.state,
+            "detail": self.detail,
+            "booked": self.booked,
+            "holders": [holder._asdict() for holder in self.holders],
+            **self.usage.model_dump(),
+        }
+
+
+class Tally(NamedTuple):
+    """In GPUs. `free` could be granted now; `used` is over the `measured` cards only."""
+
+    total: int = 0
+    booked: float = 0.0
+    free: float = 0.0
+    used: float = 0.0
+    measured: int = 0
+    free_on_shared_cards: float = 0.0
+    free_on_busy_nodes: float = 0.0
+
+
+@dataclass(frozen=True)
+class NodeCards:
+    row: NodeRow
+    state: NodeState
+    cards: tuple[Card, ...]
+
+    @cached_property
+    def gpus(self) -> list[Card]:
+        return [card for card in self.cards if card.device.resource == GPU]
+
+    @cached_property
+    def model(self) -> str:
+        return ", ".join(dict.fromkeys(card.device.model or "GPU" for card in self.gpus))
+
+    @cached_property
+    def states(self) -> Counter[CardState]:
+        return Counter(card.state for card in self.gpus)
+
+    @cached_property
+    def tally(self) -> Tally:
+        booked = sum(card.booked for card in self.gpus)
+        rests = sum(
+            1 - card.booked
+            for card in self.gpus
+            if card.state in ("shared", "idle") and card.booked < 1
+        )
+        free = self.states["free"] + rests
+        loads = [
+            card.usage.utilization / 100
+            for card in self.gpus
+            if card.usage.utilization is not None and card.state != "offline"
+        ]
+        return Tally(
+            len(self.gpus), booked, free, sum(loads), len(loads), rests, free if booked else 0.0
+        )
+
+    @cached_property
+    def search_text(self) -> str:
+        return searchable(*self._own_words(), *(w for card in self.cards for w in card.words()))
+
+    def search_text_of(self, card: Card) -> str:
+        return searchable(*self._own_words(), *card.words())
+
+    def _own_words(self) -> list[str]:
+        attributes = self.row.inventory.attributes
+        return [self.row.node, *(f"{name}={value}" for name, value in attributes.items())]
+
+
+def searchable(*words: str | None) -> str:
+    return "\n".join(filter(None, words)).casefold()
+
+
+def has_words(text: str, query: str) -> bool:
+    return all(word in text for word in query.casefold().split())
+
+
+def node_cards(
+    pool: PoolState, row: NodeRow, *, is_current: bool, idle_before: float, idle_after_s: float
+) -> NodeCards:
+    """A card is idle only if all its leases were granted before `idle_before`."""
+    node = pool.fleet.nodes.get(row.node) or Node(row.node)
+    state, holders, cards = _node_state(node, row, is_current), _holders(pool, node), []
+    for device in row.inventory.devices:
+        if device.state == "unavailable":
+            continue
+        usage, held_by = row.usage.get(device.id, _NO_USAGE), tuple(holders.get(device.id, ()))
+        use = node.device_use.get(device.id)
+        booked = min(use.share / UNIT, 1.0) if use else 0.0
+        is_idle = (
+            usage.idle_s is not None
+            and usage.idle_s >= idle_after_s
+            and all((holder.granted_at or 0) <= idle_before for holder in held_by)
+        )
+        verdict = _out_of_service(node, state, device) or _in_service(held_by, booked, is_idle)
+        cards.append(Card(row.node, device, usage, *verdict, booked, held_by))
+    return NodeCards(row, state, tuple(cards))
+
+
+def _node_state(node: Node, row: NodeRow, is_current: bool) -> NodeState:
+    if not row.is_heard:
+        return row.state
+    if not is_current:
+        return "stale"
+    # A cordon is in the ledger a moment before it is in the row.
+    return "cordoned" if None in node.cordons else "alive"
+
+
+def _holders(pool: PoolState, node: Node) -> dict[str, list[Holder]]:
+    holders: dict[str, list[Holder]] = {}
+    for key, (request_id, slot) in node.slots.items():
+        if ended := pool.vacating.get(key):
+            terms, granted_at = ended.terms, None
+        else:
+            lease = pool.leases[request_id]
+            terms, granted_at = lease.terms, lease.at
+        for device in slot.devices:
+            holder = Holder(request_id, terms.tenant, terms.owner, device.share / UNIT, granted_at)
+            holders.setdefault(device.id, []).append(holder)
+    return holders
+
+
+def _out_of_service(node: Node, state: NodeState, device: Device) -> tuple[CardState, str] | None:
+    if state not in ("alive", "cordoned"):
+        return "offline", f"its node is {state}"
+    if device.state != "ok":
+        return "unhealthy", f"{device.state}: {device.reason}" if device.reason else device.state
+    if device.outside_unmeasured or device.outside_memory >= OUTSIDE_MEMORY_FLOOR:
+        return "outsider", "used by a process outside any lease"
+    for name in (device.id, str(device.index), None):
+        if name in node.cordons:
+            return "cordoned", node.cordons[name]
+    if node.closure == "reconciling":
+        return "cordoned", "its node runs processes that have no lease"
+    return None
+
+
+def _in_service(holders: tuple[Holder, ...], booked: float, is_idle: bool) -> tuple[CardState, str]:
+    if not holders:
+        return "free", ""
+    if is_idle:
+        return "idle", ""
+    return "leased" if booked == 1 and len(holders) == 1 else "shared", ""

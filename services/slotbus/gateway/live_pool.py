@@ -1,0 +1,153 @@
+"""A copy of the pool that stays current, and knows when it is not."""
+
+import asyncio
+import time
+
+from slotbus.bus import Bus
+from slotbus.gateway.cards import DEFAULT_IDLE_AFTER_S, NodeCards, node_cards
+from slotbus.ledger import Mirror, store
+from slotbus.ledger.table_feed import TableEvent
+from slotbus.messages import DeviceUsage, NodeRow, Progress, topics
+from slotbus.messages.ledger import Batch
+from slotbus.messages.nodes import STALE_PARTITION_S
+
+# A leader writes twice a second, and the table once.
+QUIET_S = 6.0
+# Idleness comes with time alone, so even a node that does not change is looked at this often.
+_RECHECK_S = 5.0
+
+
+class LivePool:
+    """Call `load`, then `follow`. Ages go by this machine's monotonic clock where they can."""
+
+    def __init__(self, bus: Bus, idle_after_s: float = DEFAULT_IDLE_AFTER_S) -> None:
+        self.name, self.idle_after_s = bus.settings.prefix, idle_after_s
+        self.mirror = Mirror(bus, on_table=self._on_table, on_batch=self._on_batch)
+        self.rows: dict[str, NodeRow] = {}
+        self.usage: dict[str, dict[str, DeviceUsage]] = {}
+        self._bus = bus
+        self._is_loaded = False
+        self._began = self._batch_heard = time.monotonic()
+        self._progress: dict[int, tuple[float, float]] = {}  # how far, and when that was heard
+        self._partitions = 0
+        self._cards: dict[str, tuple[object, NodeCards]] = {}
+        self._names: list[str] | None = None
+
+    async def load(self) -> None:
+        await self.mirror.load()
+        self._partitions = self._bus.partition_counts[topics.SLOT_TABLE]
+        if self.mirror.wall:
+            self._batch_heard = _when_heard(self.mirror.wall)
+        self._is_loaded = True
+
+    async def follow(self) -> None:
+        await self.mirror.follow()
+
+    async def catch_up(self) -> None:
+        """Returns once this copy has every decision that was made before the call."""
+        end = (await self._bus.end_offsets([store.LEDGER]))[store.LEDGER]
+        while self.mirror.next_offset < end:  # noqa: ASYNC110 - a reload gives no signal
+            await asyncio.sleep(0.01)
+
+    @property
+    def ledger_age_s(self) -> float:
+        return time.monotonic() - self._batch_heard
+
+    @property
+    def table_age_s(self) -> float:
+        return max(map(self._partition_age_s, range(self._partitions)), default=0.0)
+
+    @property
+    def now(self) -> float:
+        """The broker's time, as well as it can be told."""
+        return self.mirror.wall + self.ledger_age_s if self.mirror.wall else time.time()
+
+    @property
+    def leader(self) -> str | None:
+        return self.mirror.leader if self.ledger_age_s < QUIET_S else None
+
+    def warnings(self) -> list[str]:
+        """Why what is shown may be out of date."""
+        has_leader, has_table = self.leader is not None, self.table_age_s < 2 * QUIET_S
+        if not has_leader and self.table_age_s >= QUIET_S:
+            age_s = min(self.ledger_age_s, self.table_age_s)
+            return [f"Nothing heard for {age_s:,.0f} s: Kafka or all the services are down."]
+        warnings = []
+        if not has_leader:
+            warnings.append("No allocator leads, so nothing is granted or released.")
+        if not has_table:
+            warnings.append(
+                f"The slot table is {self.table_age_s:,.0f} s behind, so nodes' health and "
+                "utilisation may have changed."
+            )
+        return warnings
+
+    def read_to(self, row: NodeRow) -> float:
+        """The broker's time up to which this row is known to be true."""
+        return self._progress.get(row.partition, (row.since_ms / 1000, 0))[0]
+
+    def node(self, name: str) -> NodeCards | None:
+        row = self.rows.get(name)
+        return row and self._cards_of(row, self._is_current(row.partition), self.now)
+
+    def nodes(self) -> list[NodeCards]:
+        """By name. Only those that changed are worked out again."""
+        if self._names is None:
+            self._names = sorted(self.rows)
+        current, now = set(filter(self._is_current, range(self._partitions))), self.now
+        rows = map(self.rows.__getitem__, self._names)
+        return [self._cards_of(row, row.partition in current, now) for row in rows]
+
+    def _cards_of(self, row: NodeRow, is_current: bool, now: float) -> NodeCards:
+        state = self.mirror.state
+        node = state.fleet.nodes.get(row.node)
+        may_turn_idle = any((u.idle_s or 0) >= self.idle_after_s for u in row.usage.values())
+        basis = (
+            row.version,
+            is_current,
+            node and (node.version, node.closure),
+            may_turn_idle and now // _RECHECK_S,
+        )
+        known = self._cards.get(row.node)
+        if known is None or known[0] != basis:
+            cards = node_cards(
+                state,
+                row,
+                is_current=is_current,
+                idle_before=now - self.idle_after_s,
+                idle_after_s=self.idle_after_s,
+            )
+            known = self._cards[row.node] = (basis, cards)
+        return known[1]
+
+    def _is_current(self, partition: int) -> bool:
+        return self._partition_age_s(partition) < STALE_PARTITION_S
+
+    def _partition_age_s(self, partition: int) -> float:
+        read_to, heard = self._progress.get(partition, (self.mirror.wall, self._began))
+        return max(time.monotonic() - heard, self.mirror.wall - read_to)
+
+    def _on_batch(self, _: Batch) -> None:
+        self._batch_heard = time.monotonic()
+
+    def _on_table(self, event: TableEvent) -> None:
+        if isinstance(event, Progress):
+            read_to = event.read_to_ms / 1000
+            if read_to > self._progress.get(event.partition, (0, 0))[0]:
+                heard = time.monotonic() if self._is_loaded else _when_heard(read_to)
+                self._progress[event.partition] = (read_to, heard)
+        elif isinstance(event, NodeRow):
+            known = self.rows.get(event.node)
+            if known is None:
+                self._names = None
+            if known is None or event.version > known.version:
+                self.rows[event.node], self.usage[event.node] = event, event.usage
+        else:
+            self._names = None
+            for by_node in (self.rows, self.usage, self._cards):
+                by_node.pop(event, None)
+
+
+def _when_heard(broker_time: float) -> float:
+    """For a record from before we listened, only our own wall clock can tell its age."""
+    return time.monotonic() - max(0.0, time.time() - broker_time)

@@ -1,0 +1,56 @@
+"""Why the whole queue waits, at a bounded cost however long it is."""
+
+import time
+from collections import Counter
+
+from slotbus.core.leases import Waiting
+from slotbus.core.queueing.lanes import Lane
+from slotbus.ledger import Mirror
+from slotbus.messages import Explanation
+
+REASONS = ("busy", "fragmented", "over_quota", "reserved", "unhealthy", "impossible")
+_BUDGET_S = 0.05
+
+
+class QueueReasons:
+    """Like requests wait for one reason, except their oldest, which may hold a reservation.
+
+    A refresh explains the lanes whose turn it is. One not yet reached has its reason at arrival.
+    """
+
+    def __init__(self, mirror: Mirror) -> None:
+        self._mirror = mirror
+        self._known: dict[Lane, tuple[str, str]] = {}  # least recently explained first
+
+    def refresh(self) -> None:
+        line, give_up_at = self._mirror.state.line, time.monotonic() + _BUDGET_S
+        lanes = set(line.table.lanes)
+        self._known = {lane: why for lane, why in self._known.items() if lane in lanes}
+        for lane in (*(lanes - self._known.keys()), *self._known):
+            oldest, newest = line.head(lane), line[next(reversed(lane.members))]
+            first = self._explain(oldest)
+            self._known.pop(lane, None)
+            self._known[lane] = (first, first if newest is oldest else self._explain(newest))
+            if time.monotonic() > give_up_at:
+                return
+
+    def of(self, waiting: Waiting) -> str:
+        lane = self._mirror.state.line.lane_of(waiting.terms)
+        return waiting.reason if lane is None else self._of_lane(lane)[waiting.id != lane.head]
+
+    def counts(self) -> dict[str, int]:
+        counts = Counter(dict.fromkeys(REASONS, 0))
+        for lane in self._mirror.state.line.table.lanes:
+            first, rest = self._of_lane(lane)
+            counts[first] += 1
+            counts[rest] += len(lane.members) - 1
+        return dict(counts)
+
+    def _of_lane(self, lane: Lane) -> tuple[str, str]:
+        at_arrival = self._mirror.state.line.head(lane).reason
+        return self._known.get(lane, (at_arrival, at_arrival))
+
+    def _explain(self, waiting: Waiting) -> str:
+        mirror = self._mirror
+        outcome = mirror.scheduler.explain(waiting.terms, mirror.wall, waiting.id)
+        return outcome.reason if isinstance(outcome, Explanation) else waiting.reason

@@ -1,0 +1,207 @@
+"""The routes that look. All are `async`, so that none runs on a thread while the pool changes."""
+
+from functools import partial
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Request
+from starlette.convertors import PathConvertor, register_url_convertor
+
+from slotbus.client.slot_table import Node, node_json
+from slotbus.core.leases import Lease, Vacating
+from slotbus.core.terms import Terms
+from slotbus.gateway import schemas
+from slotbus.gateway.cards import Card, CardState, NodeCards, NodeState, has_words, searchable
+from slotbus.gateway.responses import ApiError, Json, Paging
+from slotbus.gateway.summary import KEPT_S
+from slotbus.gateway.watch import Watch
+from slotbus.ledger import views
+
+router = APIRouter(tags=["Look"])
+
+
+class _AnyText(PathConvertor):
+    """Names and ids may hold slashes and line breaks."""
+
+    regex = r"[\s\S]+"
+
+
+register_url_convertor("text", _AnyText())
+
+
+async def _watch(request: Request) -> Watch:
+    watch: Watch = request.app.state.watch
+    return watch
+
+
+Watching = Annotated[Watch, Depends(_watch)]
+Search = Annotated[str, Query(max_length=1024, description="Words that must all be found")]
+Only = Annotated[str | None, Query(description="Only those with exactly this")]
+CardStates = Annotated[list[CardState] | None, Query(description="May be repeated")]
+
+
+@router.get("/pool", response_model=schemas.Summary)
+async def pool(watch: Watching) -> Json:
+    """The pool in a few numbers, and whether they are current."""
+    return Json(watch.summary())
+
+
+@router.get("/nodes", response_model=schemas.Page[schemas.Node])
+async def nodes(
+    watch: Watching, paging: Paging, q: Search = "", state: NodeState | None = None
+) -> Json:
+    """The slot table, by name."""
+    found = [node for node in _nodes_with(watch, q) if state in (None, node.state)]
+    return Json(paging.page(found, partial(_node_view, watch)))
+
+
+@router.get("/nodes/{name:text}", response_model=schemas.Node)
+async def node(watch: Watching, name: str) -> Json:
+    """One node."""
+    if (found := watch.pool.node(name)) is None:
+        raise ApiError(404, "unknown_node", f"the pool has no node {name!r}")
+    return Json(_node_view(watch, found))
+
+
+@router.get("/devices", response_model=schemas.Page[schemas.Device])
+async def devices(
+    watch: Watching,
+    paging: Paging,
+    q: Search = "",
+    state: CardStates = None,
+    node: Only = None,
+    request_id: Only = None,
+) -> Json:
+    """Every card and other device, with its holders and its load."""
+    among = _nodes_with(watch, q) if node is None else filter(None, [watch.pool.node(node)])
+    found = [
+        card
+        for machine in among
+        for card in machine.cards
+        if _is_found(machine, card, q, state)
+        and (request_id is None or any(h.request_id == request_id for h in card.holders))
+    ]
+    return Json(paging.page(found, Card.to_json))
+
+
+@router.get("/map", response_model=schemas.Map)
+async def gpu_map(watch: Watching, q: Search = "", state: CardStates = None) -> Json:
+    """The state of every GPU in one answer, for the nodes with a card that is found."""
+    shown = []
+    for machine in _nodes_with(watch, q):
+        cards = [(c.state, c.booked, _is_found(machine, c, q, state)) for c in machine.gpus]
+        if any(is_found for _, _, is_found in cards):
+            facts = {"node": machine.row.node, "state": machine.state, "model": machine.model}
+            shown.append(facts | {"cards": cards})
+    return Json({"nodes": shown})
+
+
+@router.get("/leases", response_model=schemas.Page[schemas.Lease])
+async def leases(
+    watch: Watching,
+    paging: Paging,
+    q: Search = "",
+    tenant: Only = None,
+    owner: Only = None,
+    node: Only = None,
+) -> Json:
+    """Who holds what, oldest first. An `ending` lease is held until its processes are gone."""
+    state = watch.pool.mirror.state
+    held: list[tuple[int, Lease | Vacating]] = [(x.token, x) for x in state.leases.values()]
+    held += [(token, ended) for (token, _), ended in state.vacating.items()]
+
+    def is_wanted(lease: Lease | Vacating) -> bool:
+        slots = lease.slots if isinstance(lease, Lease) else (lease.slot,)
+        places = [slot.node for slot in slots]
+        return (node is None or node in places) and _is_of(
+            lease.terms, tenant, owner, q, lease.id, *places
+        )
+
+    if q or (tenant, owner, node) != (None, None, None):
+        held = [pair for pair in held if is_wanted(pair[1])]
+    return Json(paging.page(held, lambda pair: _lease_view(watch, *pair)))
+
+
+@router.get("/leases/{request_id:text}", response_model=schemas.Lease)
+async def lease(watch: Watching, request_id: str) -> Json:
+    """One lease that is held now."""
+    state = watch.pool.mirror.state
+    if found := state.leases.get(request_id):
+        return Json(_lease_view(watch, found.token, found))
+    for (token, _), ended in state.vacating.items():
+        if ended.id == request_id:
+            return Json(_lease_view(watch, token, ended))
+    raise ApiError(404, "not_held", f"no lease {request_id!r} is held now")
+
+
+@router.get("/queue", response_model=schemas.Page[schemas.Waiting])
+async def queue(
+    watch: Watching,
+    paging: Paging,
+    q: Search = "",
+    tenant: Only = None,
+    owner: Only = None,
+    reason: Only = None,
+) -> Json:
+    """The requests that wait, by priority and then arrival, each with its present reason."""
+    mirror = watch.pool.mirror
+    found = views.in_queue_order(mirror)
+    if q or (tenant, owner) != (None, None):
+        found = [w for w in found if _is_of(w.terms, tenant, owner, q, w.id)]
+    if reason is not None:
+        found = [waiting for waiting in found if watch.reasons.of(waiting) == reason]
+    return Json(paging.page(found, partial(views.waiting_view, mirror)))
+
+
+@router.get("/explain/{request_id:text}", response_model=schemas.Explanation)
+async def explain(watch: Watching, request_id: str) -> Json:
+    """Why a request waits and what would help; for any other, its present state."""
+    mirror = watch.pool.mirror
+    if (view := views.explain_view(mirror, request_id)) is None:
+        detail = f"no request has the id {request_id!r}, or it ended long ago"
+        raise ApiError(404, "unknown_request", detail)
+    if waiting := mirror.state.line.get(request_id):
+        view["request"] = views.waiting_view(mirror, waiting)
+    return Json(view)
+
+
+@router.get("/tenants", response_model=schemas.Page[schemas.Tenant])
+async def tenants(watch: Watching, paging: Paging, q: Search = "") -> Json:
+    """Each tenant that has a quota or holds something."""
+    every = views.tenant_views(watch.pool.mirror)
+    return Json(paging.page([t for t in every if has_words(searchable(t["tenant"]), q)], dict))
+
+
+@router.get("/series", response_model=schemas.Series)
+async def series(watch: Watching, window_s: Annotated[float, Query(gt=0, le=KEPT_S)] = 900) -> Json:
+    """GPUs booked and used over time. Kept in memory, from this gateway's start."""
+    return Json(watch.series.view(watch.pool.now, window_s))
+
+
+def _nodes_with(watch: Watch, query: str) -> list[NodeCards]:
+    return [n for n in watch.pool.nodes() if not query or has_words(n.search_text, query)]
+
+
+def _is_found(machine: NodeCards, card: Card, query: str, states: list[CardState] | None) -> bool:
+    if states and card.state not in states:
+        return False
+    return not query or has_words(machine.search_text_of(card), query)
+
+
+def _is_of(terms: Terms, tenant: str | None, owner: str | None, query: str, *words: str) -> bool:
+    return (
+        tenant in (None, terms.tenant)
+        and owner in (None, terms.owner)
+        and (not query or has_words(searchable(terms.tenant, terms.owner, *words), query))
+    )
+
+
+def _node_view(watch: Watch, found: NodeCards) -> dict[str, Any]:
+    row = found.row
+    view = node_json(Node(row.node, found.state, row.total, row.allocated, row.free, row))
+    return view | {"heard_at": round(watch.heartbeats.last_heard(row), 3)}
+
+
+def _lease_view(watch: Watch, token: int, held: Lease | Vacating) -> dict[str, Any]:
+    if isinstance(held, Vacating):
+        return views.vacating_view(token, held)
+    return views.lease_view(held, watch.pool.now, watch.pool.usage)

@@ -1,0 +1,197 @@
+"""The shapes of answers, for OpenAPI. A test holds the real answers to them."""
+
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, Field
+
+from slotbus.gateway.cards import CardState, NodeState
+from slotbus.messages import Device as ReportedDevice
+from slotbus.messages import DeviceUsage
+
+T = TypeVar("T")
+Amounts = dict[str, int | str]
+
+
+class Problem(BaseModel):
+    type: Literal["error"]
+    reason: str
+    detail: str
+
+
+class Page(BaseModel, Generic[T]):
+    total: int = Field(description="Items that match, over all pages")
+    next_offset: int | None = Field(description="None on the last page")
+    items: list[T]
+
+
+class Gpus(BaseModel):
+    total: int
+    booked: float
+    free: float = Field(description="What could be granted now")
+    used: float | None = Field(description="The sum of utilisation; None if no card reports it")
+    measured: int = Field(description="Cards that report utilisation")
+
+
+class Model(BaseModel):
+    model: str
+    gpus: Gpus
+    cards: dict[CardState, int]
+
+
+class Summary(BaseModel):
+    pool: str
+    now: float = Field(description="The broker's time, in seconds since 1970")
+    leader: str | None
+    ledger_age_s: float
+    table_age_s: float
+    warnings: list[str] = Field(description="Why the answers may be out of date")
+    nodes: dict[NodeState, int]
+    gpus: Gpus
+    cards: dict[CardState, int]
+    models: list[Model]
+    fragmentation: dict[Literal["card", "node"], float]
+    largest_free: int = Field(description="The most free cards on one node")
+    idle_after_s: float
+    leases: int
+    queued: int
+    queue_reasons: dict[str, int]
+    longest_wait_s: float
+
+
+class Node(BaseModel):
+    node: str
+    state: NodeState
+    total: Amounts
+    allocated: Amounts
+    free: Amounts
+    leases: int
+    heard_at: float
+    devices: list[ReportedDevice]
+    attributes: dict[str, str]
+    isolation: str
+    problems: list[str]
+    conflict: str | None
+
+
+class Holder(BaseModel):
+    request_id: str
+    tenant: str | None
+    owner: str | None
+    share: float
+    granted_at: float | None
+
+
+class Device(DeviceUsage):
+    node: str
+    id: str
+    resource: str
+    index: int | None
+    model: str | None
+    memory: int | None
+    kind: str
+    state: CardState
+    detail: str
+    booked: float = Field(description="From 0 to 1")
+    holders: list[Holder]
+
+
+class MapNode(BaseModel):
+    node: str
+    state: NodeState
+    model: str
+    cards: list[tuple[CardState, float, bool]] = Field(description="State, booked, and if found")
+
+
+class Map(BaseModel):
+    nodes: list[MapNode]
+
+
+class Slot(BaseModel):
+    node: str
+    profile: Amounts
+    devices: list[dict[str, Any]]
+
+
+class _Asked(BaseModel):
+    request_id: str
+    tenant: str | None
+    owner: str | None
+    profile: Amounts | str
+    count: int
+    priority: int
+    preemptible: bool
+    ttl_s: float
+
+
+class Lease(_Asked):
+    state: Literal["granted", "attached", "ending"]
+    token: int
+    slots: list[Slot]
+    granted_at: float | None
+    age_s: float | None
+    waited_s: float | None
+    idle_s: int | None = Field(description="None if utilisation is unknown")
+    ends_by: float | None
+    notice: dict[str, str] | None
+
+
+class Waiting(_Asked):
+    queued_at: float
+    waited_s: float
+    reason: str
+    detail: str
+
+
+class Explanation(BaseModel):
+    request_id: str
+    state: Literal["queued", "granted", "rejected", "ended"]
+    reason: str = ""
+    detail: str = ""
+    nodes: dict[str, int] = Field({}, description="How many nodes fail for each cause")
+    nearest: str | None = None
+    advice: list[str] = []
+
+
+class Tenant(BaseModel):
+    tenant: str
+    used: Amounts
+    limit: Amounts | None
+    weight: float
+    borrow: bool
+    queued: int
+
+
+class PastLease(BaseModel):
+    request_id: str
+    token: int
+    tenant: str | None
+    owner: str | None
+    slots: list[Slot]
+    granted_at: float
+    ended_at: float | None
+    reason: str | None
+
+
+class TenantUse(BaseModel):
+    tenant: str | None
+    leases: int
+    gpu_hours: float
+
+
+class History(Page[PastLease]):
+    count: int = Field(description="Leases in the window; only the newest 10,000 are listed")
+    complete_from: float | None = Field(description="Where a trimmed ledger begins")
+    tenants: list[TenantUse]
+
+
+class Point(BaseModel):
+    at: float
+    total: float
+    booked: float
+    used: float | None
+
+
+class Series(BaseModel):
+    started_at: float = Field(description="The gateway keeps nothing from before it started")
+    step_s: float
+    points: list[Point]

@@ -1,0 +1,54 @@
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+from pydantic import Field, SecretStr, field_validator
+from pydantic_settings import NoDecode
+
+from slotbus.gateway.cards import DEFAULT_IDLE_AFTER_S
+from slotbus.gateway.guard import host_name
+from slotbus.runtime.errors import ConfigError
+from slotbus.runtime.service import ServiceSettings
+from slotbus.runtime.text_files import read_text
+
+DEFAULT_PORT = 8780
+SHORTEST_TOKEN = 16
+
+
+class GatewaySettings(ServiceSettings):
+    section: ClassVar[str] = "gateway"
+
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(DEFAULT_PORT, ge=0, le=65535)
+    or_any_port: bool = Field(False, description="Take a free port if that one is taken")
+    token: SecretStr | None = None
+    token_file: Path | None = Field(None, description="Comes before `token`")
+    allowed_hosts: Annotated[list[str], NoDecode] = Field([], description="Names it is reached by")
+    idle_after_s: float = Field(DEFAULT_IDLE_AFTER_S, gt=0, allow_inf_nan=False)
+    answer_timeout_s: float = Field(15, gt=0, le=600, description="For the allocator's answer")
+
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _split(cls, value: object) -> object:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _are_names(cls, hosts: list[str]) -> list[str]:
+        for host in hosts:
+            if not host_name(host):
+                raise ValueError(f"{host!r} is not a host name such as gpus.example.com")
+        return [host_name(host) for host in hosts]
+
+    def read_token(self) -> str | None:
+        if self.token_file is not None:
+            source, token = str(self.token_file), read_text(self.token_file).strip()
+        elif self.token is not None:
+            source, token = "the token", self.token.get_secret_value().strip()
+        else:
+            return None
+        if len(token) < SHORTEST_TOKEN or not all("!" <= c <= "~" for c in token):
+            raise ConfigError(
+                f"{source} must be {SHORTEST_TOKEN} or more ASCII characters with no space; "
+                "`openssl rand -hex 24` makes one"
+            )
+        return token

@@ -1,0 +1,45 @@
+const SIZES = ["memory", "off_heap", "managed", "network"];
+const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
+const NUMBERS = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
+export const UNKNOWN = "–";
+
+export const number = (value) => NUMBERS.format(value >= 100 ? Math.round(value) : value);
+export const count = (n, noun) => `${number(n)} ${noun}${Number(n) === 1 ? "" : "s"}`;
+export const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : UNKNOWN);
+export const amount = (name, value) => (SIZES.includes(name) ? size(value) : number(value));
+export const words = (name) => name.replaceAll("_", " ");
+
+export function size(bytes) {
+  if (bytes === null) return UNKNOWN;
+  const power = Math.min(Math.floor(Math.log2(Math.max(bytes, 1)) / 10), UNITS.length - 1);
+  return `${Number((bytes / 1024 ** power).toFixed(1))} ${UNITS[power]}`;
+}
+
+export function duration(seconds) {
+  if (seconds === null) return UNKNOWN;
+  const [d, h, m, s] = [86400, 3600, 60, 1].map((unit) => Math.floor(Math.max(seconds, 0) / unit));
+  if (d) return `${d}d ${h % 24}h`;
+  if (h) return `${h}h ${m % 60}m`;
+  return m ? `${m}m${s % 60 ? ` ${s % 60}s` : ""}` : `${s}s`;
+}
+
+export const clock = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
+export const moment = (at) => (at ? new Date(at * 1000).toLocaleString("sv") : UNKNOWN);
+
+function profile(amounts) {
+  if (typeof amounts === "string") return "a default slot";
+  const { gpu, cpu, memory, ...rest } = amounts;
+  const parts = [gpu && `${number(gpu)} GPU`, cpu && `${number(cpu)} CPU`, memory && size(memory)];
+  parts.push(...Object.entries(rest).map(([name, value]) => `${amount(name, value)} ${name}`));
+  return parts.filter(Boolean).join(", ");
+}
+
+export function askedFor(request) {
+  const onCard = request.gpu_memory && `${size(request.gpu_memory)} on a card`;
+  const parts = [profile(request.profile), onCard, ...(request.constraints ?? [])];
+  const text = parts.filter(Boolean).join(", ") || "nothing";
+  return request.count > 1 ? `${request.count} × (${text})` : text;
+}
+
+export const deviceName = (device) =>
+  device.index === null || device.id.startsWith("MIG-") ? device.id : String(device.index);

@@ -1,0 +1,109 @@
+"""The whole pool in a few numbers, and how they moved."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from slotbus.gateway.cards import CARD_STATES, NODE_STATES, NodeCards, Tally
+from slotbus.gateway.live_pool import LivePool
+from slotbus.gateway.queue_reasons import QueueReasons
+
+SAMPLE_S = 2.0
+KEPT_S = 24 * 3600
+_MOST_POINTS = 300
+
+
+def summary_of(pool: LivePool, reasons: QueueReasons) -> dict[str, Any]:
+    nodes, state, now = pool.nodes(), pool.mirror.state, pool.now
+    by_model: dict[str, list[NodeCards]] = {}
+    for node in nodes:
+        if node.gpus:
+            by_model.setdefault(node.model, []).append(node)
+    whole, oldest = tally_of(nodes), next(iter(state.line), None)
+    return {
+        "pool": pool.name,
+        "now": round(now, 3),
+        "leader": pool.leader,
+        "ledger_age_s": round(pool.ledger_age_s, 3),
+        "table_age_s": round(pool.table_age_s, 3),
+        "warnings": pool.warnings(),
+        "nodes": dict.fromkeys(NODE_STATES, 0) | Counter(node.state for node in nodes),
+        **_cards_view(nodes, whole),
+        "models": [
+            {"model": model, **_cards_view(group, tally_of(group))}
+            for model, group in sorted(by_model.items())
+        ],
+        "fragmentation": {
+            "card": _part(whole.free_on_shared_cards, whole.free),
+            "node": _part(whole.free_on_busy_nodes, whole.free),
+        },
+        "largest_free": max((node.states["free"] for node in nodes), default=0),
+        "idle_after_s": pool.idle_after_s,
+        "leases": len(state.leases),
+        "queued": len(state.line),
+        "queue_reasons": reasons.counts(),
+        "longest_wait_s": round(max(0.0, now - oldest.at), 3) if oldest else 0.0,
+    }
+
+
+def tally_of(nodes: Iterable[NodeCards]) -> Tally:
+    return Tally(*map(sum, zip(*(node.tally for node in nodes), strict=True)))
+
+
+def _cards_view(nodes: Iterable[NodeCards], tally: Tally) -> dict[str, Any]:
+    cards = dict.fromkeys(CARD_STATES, 0)
+    for node in nodes:
+        for state, count in node.states.items():
+            cards[state] += count
+    gpus = {
+        "total": tally.total,
+        "booked": round(tally.booked, 4),
+        "free": round(tally.free, 4),
+        "used": round(tally.used, 4) if tally.measured else None,
+        "measured": tally.measured,
+    }
+    return {"gpus": gpus, "cards": cards}
+
+
+def _part(some: float, whole: float) -> float:
+    return round(some / whole, 4) if whole else 0.0
+
+
+class Sample(NamedTuple):
+    at: float
+    total: float
+    booked: float
+    used: float | None
+
+
+class Series:
+    """Booked against used, in memory: since this gateway started, and for a day at most."""
+
+    def __init__(self, started_at: float) -> None:
+        self._started_at = started_at
+        self._samples: deque[Sample] = deque(maxlen=int(KEPT_S / SAMPLE_S))
+
+    def add(self, at: float, tally: Tally) -> None:
+        used = tally.used if tally.measured else None
+        self._samples.append(Sample(at, tally.total, tally.booked, used))
+
+    def view(self, now: float, window_s: float) -> dict[str, Any]:
+        """Means over equal steps. A step in which the pool was not heard is left out."""
+        since = max(now - window_s, self._started_at)
+        step_s = SAMPLE_S * max(1, math.ceil((now - since) / SAMPLE_S / _MOST_POINTS))
+        steps: dict[float, list[Sample]] = {}
+        for sample in reversed(self._samples):
+            if sample.at < since:
+                break
+            steps.setdefault(sample.at // step_s, []).append(sample)
+        points = [
+            dict(zip(Sample._fields, map(_mean, zip(*samples, strict=True)), strict=True))
+            for samples in reversed(steps.values())
+        ]
+        return {"started_at": self._started_at, "step_s": step_s, "points": points}
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return round(sum(known) / len(known), 3) if known else None

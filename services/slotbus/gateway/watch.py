@@ -1,0 +1,40 @@
+"""Everything that the gateway knows of the pool, kept current."""
+
+import asyncio
+import time
+from typing import Any
+
+from slotbus.bus import Bus
+from slotbus.gateway.heartbeats import HeartbeatTimes
+from slotbus.gateway.live_pool import QUIET_S, LivePool
+from slotbus.gateway.queue_reasons import QueueReasons
+from slotbus.gateway.summary import SAMPLE_S, Series, summary_of, tally_of
+from slotbus.runtime.vitals import Vitals
+
+
+class Watch:
+    """Takes a pool that is loaded. Use it only from the event loop's thread."""
+
+    def __init__(self, bus: Bus, pool: LivePool) -> None:
+        self.pool = pool
+        self.heartbeats = HeartbeatTimes(bus, pool)
+        self.reasons = QueueReasons(pool.mirror)
+        self.series = Series(pool.now)
+
+    def summary(self) -> dict[str, Any]:
+        return summary_of(self.pool, self.reasons)
+
+    async def run(self, vitals: Vitals) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.pool.follow())
+            tasks.create_task(self.heartbeats.follow())
+            tasks.create_task(self._sample(vitals))
+
+    async def _sample(self, vitals: Vitals) -> None:
+        # An outage leaves the gateway healthy: that is when its warnings are needed.
+        while True:
+            self.reasons.refresh()
+            if self.pool.ledger_age_s < QUIET_S:
+                self.series.add(self.pool.now, tally_of(self.pool.nodes()))
+            vitals.progress("sampling the pool")
+            await asyncio.sleep(SAMPLE_S - time.monotonic() % SAMPLE_S)

@@ -1,0 +1,137 @@
+"""Request, renew and release: the wire's messages and answers, as JSON."""
+
+import json
+import secrets
+from collections.abc import Awaitable
+from typing import Annotated, Any, TypeVar
+
+import fastapi
+from fastapi import APIRouter, Query
+
+from slotbus.client import InvalidError
+from slotbus.gateway.desk import Desk
+from slotbus.gateway.responses import ApiError, Json
+from slotbus.messages import (
+    Answer,
+    Ended,
+    Explained,
+    Granted,
+    MessageError,
+    Queued,
+    Rejected,
+    Release,
+    Renew,
+    Renewed,
+    Request,
+)
+from slotbus.messages.limits import MAX_REQUEST_BYTES
+from slotbus.messages.requests import Asking
+
+A = TypeVar("A", bound=Asking)
+
+_LARGEST_BODY = 4 * MAX_REQUEST_BYTES  # JSON is longer than msgpack
+_STATUS_OF_ANSWER = {"queued": 202, "rejected": 409, "ended": 410}
+_STATUS_OF_ERROR = {"invalid": 400, "denied": 403, "wrong_secret": 403, "unknown_request": 404}
+_OVER: dict[int | str, dict[str, Any]] = {
+    409: {"model": Rejected, "description": "Rejected"},
+    410: {"model": Ended, "description": "The lease is over"},
+}
+
+Hold = Annotated[
+    float, Query(ge=0, le=300, description="If it is queued, wait this long before answering")
+]
+
+
+def write_router(desk: Desk) -> APIRouter:
+    router = APIRouter(tags=["Use slots"])
+
+    @router.post(
+        "/request",
+        response_model=Granted | Explained,
+        responses={202: {"model": Queued, "description": "Queued: send it again"}, **_OVER},
+        openapi_extra=_takes(Request, "profile"),
+    )
+    async def request(http: fastapi.Request, hold_s: Hold = 0) -> Json:
+        """Ask for a lease. The answer carries the `secret` that each later call for it needs."""
+        body = await _read_body(http)
+        for name, made_up in (("request_id", f"h-{secrets.token_hex(8)}"), ("secret", _secret())):
+            if body.get(name) is None:
+                body[name] = made_up
+        message = _message(Request, body)
+        return await _relay(message, desk.request(message, hold_s), secret=message.secret)
+
+    @router.post(
+        "/renew",
+        response_model=Renewed,
+        responses=_OVER,
+        openapi_extra=_takes(Renew, "request_id", "token", "secret"),
+    )
+    async def renew(http: fastapi.Request) -> Json:
+        """Restart a lease's TTL."""
+        message = _message(Renew, await _read_body(http))
+        return await _relay(message, desk.about_lease(message))
+
+    @router.post(
+        "/release", response_model=Ended, openapi_extra=_takes(Release, "request_id", "secret")
+    )
+    async def release(http: fastapi.Request) -> Json:
+        """End a lease or, with no token, withdraw a request that is still queued."""
+        message = _message(Release, await _read_body(http))
+        return await _relay(message, desk.about_lease(message))
+
+    return router
+
+
+def _secret() -> str:
+    return secrets.token_urlsafe(24)
+
+
+def _takes(model: type[Asking], *required: str) -> dict[str, Any]:
+    schema = model.model_json_schema() | {"required": list(required)}
+    del schema["properties"]["reply_partition"]
+    content = {"application/json": {"schema": schema}}
+    return {"requestBody": {"required": True, "content": content}, "security": [{"token": []}]}
+
+
+async def _read_body(http: fastapi.Request) -> dict[str, Any]:
+    raw = b""
+    async for chunk in http.stream():
+        raw += chunk
+        if len(raw) > _LARGEST_BODY:
+            raise ApiError(413, "invalid", f"the body is over the limit of {_LARGEST_BODY:,} bytes")
+    try:
+        body = json.loads(raw)
+        json.dumps(body, ensure_ascii=False).encode()  # refuses half a surrogate pair
+    except (ValueError, RecursionError) as error:
+        raise ApiError(400, "invalid", f"the body is not JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, "invalid", "the body must be a JSON object")
+    return body
+
+
+def _message(model: type[A], body: dict[str, Any]) -> A:
+    try:
+        message = model.from_wire(body)
+    except MessageError as error:
+        raise ApiError(400, "invalid", str(error)) from None
+    if body.get("secret") is None:
+        raise ApiError(400, "invalid", "secret is missing; the answer to the request had it")
+    return message
+
+
+async def _relay(message: Asking, answering: Awaitable[Answer], **also: object) -> Json:
+    about = {"request_id": message.request_id}
+    try:
+        answer = await answering
+    except InvalidError as error:
+        detail = error.answer.detail if error.answer else str(error)
+        status = _STATUS_OF_ERROR.get(error.reason, 409)
+        raise ApiError(status, error.reason, detail, **about) from None
+    except TimeoutError:
+        detail = "no allocator answered in time. The message may still take effect: send it again"
+        raise ApiError(504, "no_answer", detail, **about, **also) from None
+    view = answer.model_dump(exclude={"nonce"}) | also
+    if message.nonce is not None:
+        view["nonce"] = message.nonce
+    is_done = isinstance(message, Release)
+    return Json(view, 200 if is_done else _STATUS_OF_ANSWER.get(answer.type, 200))

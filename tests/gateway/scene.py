@@ -1,0 +1,51 @@
+"""A small pool with a card in every state, and names that would be markup or control codes."""
+
+from tests.support import inventory, wait_for
+
+GIB = 1024**3
+ODD_NODE = "<b>a/b</b> [red]&é"
+ODD_ID = '<img src=x onerror="document.title=1">/\x1b[2J\n?#%'
+ODD_TENANT = "<script>[/bold]"
+CARDS = {
+    "free": 2,
+    "shared": 1,
+    "leased": 3,
+    "idle": 1,
+    "outsider": 1,
+    "unhealthy": 1,
+    "cordoned": 1,
+    "offline": 2,
+}
+IDLE_AFTER = ("--idle-after", "1s")
+
+
+def set_scene(pool):
+    main = inventory("n1", gpu=8, cpu=64, memory="256g", model="H100", card_memory=80 * GIB)
+    main["devices"][5] |= {"outside_memory": 3 * GIB, "outside_unmeasured": True}
+    main["devices"][6] |= {"state": "unhealthy", "reason": "Xid 79"}
+    main["attributes"] = {"rack": "r7"}
+    busy = {"utilization": 90, "memory_used": 40 * GIB, "temperature": 71, "idle_s": 0}
+    usage = {
+        "GPU-n1-0": busy,
+        "GPU-n1-2": {"utilization": 0, "idle_s": 7200},
+        "GPU-n1-5": {"outsiders": [{"pid": 4242, "name": "miner", "user": "eve"}]},
+    }
+    pool.add_node("n1", main, usage=usage)
+    pool.add_node(ODD_NODE, gpu=2, model="T4")
+    pool.add_node("gone", gpu=2, model="T4").stop(leaving=True)
+    pool.wire.command("cordon", node="n1", device="7", reason="fan")
+    pool.wire.command("quota", tenant="vision", limit={"gpu": 3})
+
+    def ask(expected, request_id, gpu, index=None, **fields):
+        if index:
+            fields["constraints"] = [f"gpu.index={index}", "gpu.model=H100"]
+        answer = pool.wire.request({"gpu": gpu}, request_id, ttl_s=3600, wait_s=3600, **fields)
+        assert answer["type"] == expected, answer
+
+    ask("granted", "train", 2, "0|1", tenant="vision", owner="ada")
+    ask("granted", "notebook", 1, "2", tenant="vision", owner="bob")
+    ask("granted", "serve", "0.25", "3")
+    ask("granted", ODD_ID, 1, node=ODD_NODE, tenant=ODD_TENANT)
+    ask("queued", "greedy", 1, tenant="vision")
+    ask("queued", "pair", 2, "0|1")
+    wait_for(lambda: not pool.wire.request({}, node="gone", dry_run=True)["fits"], "its goodbye")
