@@ -11,13 +11,19 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test lint format install constraints
+.PHONY: demo test simulation chaos lint format install constraints
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/slotbus demo $(ARGS)
 
 test: install
 	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -ra $(ARGS)
+
+simulation: install
+	$(BIN)/python -m tests.simulation --seeds 10000 $(ARGS)
+
+chaos: install
+	$(BIN)/python -m tests.chaos $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
