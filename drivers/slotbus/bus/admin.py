@@ -3,20 +3,23 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Collection, Mapping
+from types import SimpleNamespace
+from typing import Any
 
 from aiokafka import TopicPartition
 from aiokafka import errors as kafka
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
-from slotbus.bus.errors import DEADLINE_S, BusError, kafka_call
+from slotbus.bus.closing import hang_up
+from slotbus.bus.errors import DEADLINE_S, AccessDeniedError, BusError, kafka_call
 from slotbus.bus.offsets import Partition
 from slotbus.bus.settings import BusSettings
 from slotbus.bus.topic_specs import SPECS, config_problems, creation_config, shape_problems
 from slotbus.messages import topics
 from slotbus.runtime.errors import ConfigError
 
-_CREATION_DEADLINE_S = 30.0
+SLOW_DEADLINE_S = 30.0
 # Exists already, or is for a service with more rights to create.
 _LEFT_TO_OTHERS = (kafka.TopicAlreadyExistsError, kafka.TopicAuthorizationFailedError)
 
@@ -25,13 +28,13 @@ async def find_topics(
     settings: BusSettings, needed: Collection[str], wait_s: float
 ) -> dict[str, int]:
     """Partition counts by topic. Never names a topic to Kafka, which might create it wrongly."""
-    async with _admin(settings, "looking for the pool", DEADLINE_S + wait_s) as admin:
+    async with admin_client(settings, "looking for the pool", DEADLINE_S + wait_s) as admin:
         return await _await_topics(admin, settings, needed, wait_s)
 
 
 async def ensure_topics(settings: BusSettings, needed: Collection[str]) -> dict[str, int]:
     """Create what is missing, refuse what is set up wrongly, and give the partition counts."""
-    async with _admin(settings, "creating topics", _CREATION_DEADLINE_S) as admin:
+    async with admin_client(settings, "creating topics", SLOW_DEADLINE_S) as admin:
         existing = await _partition_counts(admin, settings)
         if missing := [name for name in SPECS if name not in existing]:
             await _create(admin, settings, missing, existing.get(topics.HEARTBEATS))
@@ -44,17 +47,17 @@ async def ensure_topics(settings: BusSettings, needed: Collection[str]) -> dict[
 
 
 async def topic_problems(settings: BusSettings) -> list[str]:
-    async with _admin(settings, "checking topics") as admin:
+    async with admin_client(settings, "checking topics") as admin:
         return await _problems(admin, settings, await _partition_counts(admin, settings))
 
 
 async def cluster_id(settings: BusSettings) -> str:
-    async with _admin(settings, "describing the cluster") as admin:
+    async with admin_client(settings, "describing the cluster") as admin:
         return str((await admin.describe_cluster())["cluster_id"])
 
 
 async def delete_before(settings: BusSettings, offsets: Mapping[Partition, int]) -> None:
-    async with _admin(settings, "trimming") as admin:
+    async with admin_client(settings, "trimming") as admin:
         await admin.delete_records(
             {
                 TopicPartition(settings.topic(name), number): RecordsToDelete(offset)
@@ -64,7 +67,7 @@ async def delete_before(settings: BusSettings, offsets: Mapping[Partition, int])
 
 
 @contextlib.asynccontextmanager
-async def _admin(
+async def admin_client(
     settings: BusSettings, doing: str, deadline_s: float = DEADLINE_S
 ) -> AsyncIterator[AIOKafkaAdminClient]:
     admin = AIOKafkaAdminClient(**settings.client_options())
@@ -74,7 +77,12 @@ async def _admin(
         async with kafka_call(settings, doing, deadline_s):
             yield admin
     finally:
-        await admin.close()
+        await hang_up(admin._client)
+
+
+async def send_raw(admin: AIOKafkaAdminClient, request: object) -> Any:
+    """Send one version of a message that aiokafka has no call for."""
+    return await admin._send_request(SimpleNamespace(prepare=lambda _versions: request))
 
 
 async def _partition_counts(admin: AIOKafkaAdminClient, settings: BusSettings) -> dict[str, int]:
@@ -96,6 +104,13 @@ async def _await_topics(
         if not missing:
             return counts
         if asyncio.get_running_loop().time() >= give_up_at:
+            if counts and settings.identity:
+                # Kafka hides a topic from those who have no right to it.
+                raise AccessDeniedError(
+                    f"Kafka at {settings.kafka} shows {settings.identity} pool "
+                    f"{settings.prefix!r}, but not {missing[0]}: this needs credentials of a role "
+                    "that may use it"
+                )
             raise BusError(
                 f"Kafka at {settings.kafka} has no pool {settings.prefix!r}: {missing[0]} does not "
                 "exist, or these credentials may not use it. Start the pool with `slotbus up`, or "

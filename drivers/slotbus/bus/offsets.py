@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import Collection
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError
 
+from slotbus.bus.closing import hang_up
 from slotbus.bus.errors import DEADLINE_S, kafka_call
 from slotbus.bus.settings import BusSettings
 
@@ -48,6 +50,7 @@ class OffsetProbe:
 async def stop_consumer(consumer: AIOKafkaConsumer | None) -> None:
     if consumer is None:
         return
+    consumer._client.close = functools.partial(hang_up, consumer._client)  # stop() calls it
     # Its own task, because stop() can raise the CancelledError of a task that it cancels.
     stopping = asyncio.ensure_future(consumer.stop())
     await asyncio.wait([stopping], timeout=1)

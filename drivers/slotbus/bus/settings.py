@@ -1,5 +1,6 @@
 """How to reach a pool."""
 
+import os
 import re
 import ssl
 from pathlib import Path
@@ -20,6 +21,7 @@ class BusSettings(Settings):
     tls_ca: Path | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    tls_key_password: SecretStr | None = None
     sasl_mechanism: Literal["SCRAM-SHA-512", "SCRAM-SHA-256", "PLAIN"] = "SCRAM-SHA-512"
     sasl_username: str | None = None
     sasl_password: SecretStr | None = None
@@ -44,6 +46,11 @@ class BusSettings(Settings):
             raise ValueError(f"{prefix!r} must be 1 to 200 letters, digits, '.', '_' or '-'")
         return prefix
 
+    @field_validator("tls_ca", "tls_cert", "tls_key")
+    @classmethod
+    def _from_home(cls, path: Path | None) -> Path | None:
+        return path and Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's can raise)
+
     @model_validator(mode="after")
     def _credentials_are_whole(self) -> Self:
         if (self.sasl_username is None) != (self.sasl_password is None):
@@ -51,6 +58,13 @@ class BusSettings(Settings):
         if self.tls_key and not self.tls_cert:
             raise ValueError("tls_key needs tls_cert")
         return self
+
+    @property
+    def identity(self) -> str | None:
+        """Who Kafka takes this to be, for messages."""
+        if self.sasl_username:
+            return f"user {self.sasl_username!r}"
+        return f"certificate {self.tls_cert}" if self.tls_cert else None
 
     def topic(self, name: str) -> str:
         return f"{self.prefix}.{name}"
@@ -62,7 +76,12 @@ class BusSettings(Settings):
         try:
             context = ssl.create_default_context(cafile=path)
             if path := self.tls_cert:
-                context.load_cert_chain(path, self.tls_key)
+                # With no password at all, OpenSSL would wait for one on the terminal.
+                password = self.tls_key_password or SecretStr("")
+                context.load_cert_chain(path, self.tls_key, password.get_secret_value)
+        except ssl.SSLError:
+            wanted = "with its key and tls_key_password" if path != self.tls_ca else "in it"
+            raise ConfigError(f"cannot load {path} for TLS: no PEM certificate {wanted}") from None
         except OSError as error:
             raise ConfigError(f"cannot load {path} for TLS: {error.strerror}") from None
         return context

@@ -12,7 +12,12 @@ MATCHES_PARTITIONS = 8
 
 Config = dict[str, str | int]
 
-_COMMON: Config = {"message.timestamp.type": "LogAppendTime", "max.message.bytes": MAX_RECORD_BYTES}
+_COMMON: Config = {
+    "message.timestamp.type": "LogAppendTime",
+    "max.message.bytes": MAX_RECORD_BYTES,
+    # Or one producer's choice of codec could stop every reader that lacks it.
+    "compression.type": "uncompressed",
+}
 _SHORT: Config = {"cleanup.policy": "delete", "retention.ms": _HOUR_MS, "segment.ms": _HOUR_MS // 4}
 _DAYS: Config = {
     "cleanup.policy": "delete",

@@ -10,6 +10,7 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.errors import KafkaError
 from aiokafka.partitioner import murmur2
 
+from slotbus.bus.closing import hang_up
 from slotbus.bus.errors import DEADLINE_S, BusError, kafka_call
 from slotbus.bus.settings import BusSettings
 from slotbus.messages.limits import MAX_RECORD_BYTES
@@ -121,10 +122,10 @@ def _batches(producer: AIOKafkaProducer, envelopes: list[Envelope]) -> Iterable[
 async def _abandon(producer: AIOKafkaProducer) -> None:
     producer._closed = True
     producer._message_accumulator.fail_all(KafkaError("the connection was closed"))
-    await producer.client.close()
+    await hang_up(producer.client)
     if task := producer._sender.sender_task:
         task.cancel()
         await asyncio.wait([task], timeout=1)
     # The sender may have reconnected in between.
     with contextlib.suppress(KafkaError, OSError):
-        await producer.client.close()
+        await hang_up(producer.client)
