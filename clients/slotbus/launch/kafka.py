@@ -6,6 +6,7 @@ from platformdirs import user_data_path
 
 from slotbus.launch.signals import until_signalled
 from slotbus.local_kafka import BrokerConfig, LocalKafka, LocalKafkaError
+from slotbus.membership.keyring import Keyring
 from slotbus.runtime.logs import configure_logging, get_logger
 
 log = get_logger()
@@ -16,6 +17,11 @@ def default_data_dir() -> Path:
 
 
 def run_kafka(config: BrokerConfig) -> None:
+    if Keyring(config.data_dir).exists:
+        raise LocalKafkaError(
+            f"{config.data_dir} holds a pool with credentials, which this would open to every user "
+            "of the machine. Start that pool with `slotbus up`, or choose another --data-dir"
+        )
     configure_logging("kafka")
     with until_signalled(), LocalKafka(config) as broker:
         log.info("ready", kafka=broker.address, data_dir=str(broker.data_dir.path))

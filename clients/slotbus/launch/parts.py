@@ -4,7 +4,7 @@ import contextlib
 import http.client
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from slotbus.bus import BusSettings
@@ -25,7 +25,11 @@ def kafka_part(broker: LocalKafka) -> Part:
 
 
 def service_parts(
-    verbs: Verbs, bus: BusSettings, health: ServiceSettings, log_dir: Path | None = None
+    verbs: Verbs,
+    bus: BusSettings,
+    health: ServiceSettings,
+    log_dir: Path | None = None,
+    credentials: Callable[[str], Mapping[str, str]] | None = None,
 ) -> list[Part]:
     """Health ports count up from `health`'s. Logs go to `log_dir`, or else to our own stderr."""
     parts = []
@@ -39,6 +43,7 @@ def service_parts(
             "SLOTBUS_HEALTH_HOST": host,
             "SLOTBUS_HEALTH_PORT": str(port),
         }
+        env.update(credentials(verb) if credentials else {})
         service = _Service([verb, *arguments], env, log_dir and log_dir / f"{verb}.log")
         parts.append(Part(verb, service.launch, service.is_ready, service.why_ended))
     return parts

@@ -1,13 +1,15 @@
 """A whole pool from one command."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 from slotbus.bus import BusSettings
 from slotbus.launch.parts import POOL_SERVICES, kafka_part, service_parts
 from slotbus.launch.signals import until_signalled
 from slotbus.launch.supervisor import Supervisor
 from slotbus.local_kafka import BrokerConfig, LocalKafka
+from slotbus.membership.hosting import HostedPool
 from slotbus.runtime.logs import configure_logging, get_logger
 from slotbus.runtime.service import ServiceSettings
 
@@ -19,6 +21,8 @@ def run_up(
     health: ServiceSettings,
     local_kafka: BrokerConfig | None,
     reporter_arguments: Sequence[str] | None,
+    hosted: HostedPool | None = None,
+    on_up: Callable[[], None] = lambda: None,
 ) -> None:
     """Until a signal. Jobs are no children of any part, so they outlive it."""
     configure_logging("up")
@@ -26,16 +30,37 @@ def run_up(
     if reporter_arguments is not None:
         verbs["reporter"] = reporter_arguments
     with until_signalled(), contextlib.ExitStack() as stack:
+        if hosted:
+            local_kafka = hosted.prepare(verbs)
         stages = []
         if local_kafka:
             broker = LocalKafka(local_kafka)
             stack.callback(broker.stop)
             stages.append([kafka_part(broker)])
             bus = bus.model_copy(update={"kafka": broker.address})
-        stages.append(service_parts(verbs, bus, health))
         supervisor = stack.enter_context(Supervisor())
         for stage in stages:
             supervisor.start(stage)
+        if hosted:
+            bus = hosted.admit()
+        credentials = functools.partial(_credentials, hosted) if hosted else None
+        supervisor.start(service_parts(verbs, bus, health, credentials=credentials))
+        on_up()
         log.info("pool is up", kafka=bus.kafka, prefix=bus.prefix)
         supervisor.tend_forever()
     log.info("stopped")
+
+
+def _credentials(hosted: HostedPool, verb: str) -> dict[str, str]:
+    env = hosted.environment(verb)
+    if verb == "gateway":
+        from slotbus.gateway.settings import GatewaySettings
+
+        # Or the machine's other users could read the pool through it. A gateway that goes by a
+        # name wants its token for reads too.
+        own = GatewaySettings.load()
+        if not own.allowed_hosts:
+            env["SLOTBUS_ALLOWED_HOSTS"] = "localhost"
+        if own.read_token() is None:
+            env["SLOTBUS_TOKEN_FILE"] = str(hosted.gateway_token)
+    return env

@@ -1,6 +1,7 @@
 """`slotbus up`."""
 
-from typing import Annotated
+import os
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,7 +10,12 @@ from slotbus.cli.machine_options import MachineFlags, machine_arguments, with_ma
 from slotbus.cli.output import print_error
 from slotbus.cli.verbs.kafka import DEFAULT_PORT, DataDir, Port
 
+if TYPE_CHECKING:
+    from slotbus.membership.hosting import HostedPool
+
 app = typer.Typer()
+
+_INVITED = {"servers": "On each other server, run:", "users": "Each user runs, once:"}
 
 
 @app.command(
@@ -22,6 +28,16 @@ def up(
     machine: MachineFlags,
     no_reporter: Annotated[
         bool, typer.Option("--no-reporter", help="Leave this machine out of the pool.")
+    ] = False,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDR[:PORT]",
+            help="Let other machines join at this name or IP, with TLS, credentials and ACLs.",
+        ),
+    ] = None,
+    no_join_lines: Annotated[
+        bool, typer.Option("--no-join-lines", help="Do not print them: they hold passwords.")
     ] = False,
     port: Port = None,
     data_dir: DataDir = None,
@@ -41,21 +57,44 @@ def up(
     from slotbus.launch.supervisor import StartError
     from slotbus.launch.up import run_up
     from slotbus.local_kafka import single_broker
+    from slotbus.membership.hosting import pool_to_host
+    from slotbus.membership.saved_settings import make_named_file
     from slotbus.runtime.service import ServiceSettings
 
     for_reporter = [*machine_arguments(machine), *context.args]
     if no_reporter and for_reporter:
         context.fail(f"{for_reporter[0]} would go to the reporter, and there is no reporter")
+    is_named = bool(kafka or os.environ.get("SLOTBUS_KAFKA"))
+    if listen is not None:
+        if is_named:
+            context.fail("--listen is for a local Kafka, but --kafka or SLOTBUS_KAFKA names one")
+        make_named_file()
     bus, local_kafka = options.bus_settings(kafka, prefix), None
+    hosted = None if is_named else pool_to_host(bus, listen, port, data_dir, default_data_dir())
     if "kafka" not in bus.model_fields_set:
         local_kafka = single_broker(data_dir or default_data_dir(), port or DEFAULT_PORT)
-    elif port or data_dir:
+    elif (port or data_dir) and not hosted:
         context.fail(f"--port and --data-dir are for a local Kafka, but {bus.kafka} is named")
     health = ServiceSettings.load(health_port=health_port)
+
+    def on_up() -> None:
+        if hosted and not no_join_lines:
+            _print_join_lines(hosted)
+
     try:
-        run_up(bus, health, local_kafka, None if no_reporter else for_reporter)
+        run_up(bus, health, local_kafka, None if no_reporter else for_reporter, hosted, on_up)
     except StartError as error:
         if error.status != options.EXIT_USAGE:
             raise
         print_error(str(error))
         raise typer.Exit(options.EXIT_USAGE) from None
+
+
+def _print_join_lines(hosted: "HostedPool") -> None:
+    lines = [
+        f"{_INVITED[name]}\n\n    {invitation.command}\n"
+        for name, invitation in hosted.invitations().items()
+    ]
+    print(
+        "", *lines, "`slotbus credentials` issues and withdraws such lines.\n", sep="\n", flush=True
+    )

@@ -1,0 +1,70 @@
+"""`slotbus join`."""
+
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from slotbus.cli import options
+from slotbus.cli.machine_options import MachineFlags, machine_arguments, with_machine_options
+from slotbus.cli.output import print_error, printable
+
+app = typer.Typer()
+
+_REPORTING_ROLES = ("server", "reporter")
+
+
+@app.command(
+    rich_help_panel=options.START,
+    context_settings={"allow_extra_args": True, "ignore_unknown_options": True},
+)
+@with_machine_options
+def join(
+    context: typer.Context,
+    machine: MachineFlags,
+    word: Annotated[
+        str, typer.Argument(metavar="INVITATION", help="As printed, or - to read it from stdin.")
+    ],
+    save_only: Annotated[
+        bool, typer.Option("--save-only", help="With a server's line: start no reporter.")
+    ] = False,
+    config: options.Config = None,
+) -> None:
+    """Join a pool that was started with `up --listen`, and save its settings.
+
+    A server's line then runs this machine's reporter. Other options, such as --node, go to it.
+    """
+    from slotbus.membership.invitation import Invitation
+    from slotbus.membership.joining import join as take_up
+    from slotbus.membership.saved_settings import overriding_variables
+
+    if word.startswith("-") and word != "-":
+        context.fail("put the invitation before the reporter's options")
+    invitation = Invitation.parse(_read_stdin() if word == "-" else word)
+    reports = invitation.role in _REPORTING_ROLES and not save_only
+    for_reporter = [*machine_arguments(machine), *context.args]
+    if for_reporter and not reports:
+        context.fail("the other options would go to the reporter, and this starts none")
+    saved, values = take_up(invitation)
+    joined = f"joined pool {invitation.prefix} at {invitation.address} as {invitation.role}"
+    print(printable(f"{joined}; the settings are in {saved.path}"), flush=True)
+    if saved.backup:
+        print(printable(f"the earlier settings are in {saved.backup}"), flush=True)
+    for name in overriding_variables(values):
+        print_error(f"{name} overrides the saved settings; unset it")
+        del os.environ[name]
+    if reports:
+        # In this process's place, which also takes the password out of the process list.
+        command = [sys.executable, "-P", "-m", "slotbus.cli", "reporter", *for_reporter]
+        os.execv(sys.executable, command)
+
+
+def _read_stdin() -> str:
+    from slotbus.runtime.text_files import decode_text
+
+    if sys.stdin.isatty():
+        import getpass
+
+        return getpass.getpass("Invitation: ")
+    return decode_text(sys.stdin.buffer.read(4096), "the invitation")

@@ -1,0 +1,1 @@
+"""A pool that secures itself: its certificates and credentials, and joining it."""

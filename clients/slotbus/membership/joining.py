@@ -1,0 +1,71 @@
+"""Taking up an invitation."""
+
+import asyncio
+import socket
+import ssl
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from slotbus.bus import admin
+from slotbus.bus.errors import DEADLINE_S
+from slotbus.bus.roles import rights_of
+from slotbus.membership.addresses import Address
+from slotbus.membership.invitation import Invitation, fingerprint
+from slotbus.membership.private_files import write_private
+from slotbus.membership.saved_settings import Saved, connection_values, exact_settings, save
+from slotbus.runtime.errors import SlotbusError
+from slotbus.runtime.settings import config_path
+
+
+def join(invitation: Invitation) -> tuple[Saved, dict[str, str]]:
+    """Saves nothing until the pool has proved who it is and accepted the credential."""
+    certificate = _fetch_authority(invitation)
+    with tempfile.TemporaryDirectory(prefix="slotbus-join-") as folder:
+        trial = Path(folder, "ca.pem")
+        write_private(trial, certificate)
+        settings = exact_settings(connection_values(invitation, trial))
+        rights = rights_of(invitation.role, invitation.prefix)
+        names = sorted(r.name.removeprefix(settings.topic("")) for r in rights if r.kind == "topic")
+        asyncio.run(admin.find_topics(settings, names, wait_s=1))
+    authority = config_path().with_name(f"ca-{invitation.pin[:12]}.pem")
+    write_private(authority, certificate)
+    values = connection_values(invitation, authority)
+    return save(values), values
+
+
+def _fetch_authority(invitation: Invitation) -> str:
+    """The one certificate that the invitation names, out of those that the broker shows.
+
+    Anyone can show it, so this connection is trusted with nothing. The next one checks that the
+    broker's own certificate is signed by it, before the password is used.
+    """
+    for certificate in _shown_chain(invitation.address):
+        if fingerprint(certificate) == invitation.pin:
+            return certificate
+    raise SlotbusError(
+        f"what answers at {invitation.address} is not the pool that made this invitation: its "
+        "certificate authority is another. Nothing was sent or saved; ask for a new line"
+    )
+
+
+def _shown_chain(address: Address) -> list[str]:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    try:
+        with (
+            socket.create_connection(address, timeout=DEADLINE_S) as plain,
+            context.wrap_socket(plain, server_hostname=address.host) as connection,
+        ):
+            return _pem_chain(connection)
+    except OSError as error:
+        raise SlotbusError(
+            f"cannot reach the pool at {address} over TLS ({error.strerror or error}). Is "
+            "`slotbus up --listen` running there, and is that port open to this machine?"
+        ) from None
+
+
+def _pem_chain(connection: Any) -> list[str]:
+    if hasattr(connection, "get_unverified_chain"):  # public since Python 3.13
+        return [ssl.DER_cert_to_PEM_cert(der) for der in connection.get_unverified_chain()]
+    return [shown.public_bytes() for shown in connection._sslobj.get_unverified_chain() or ()]
