@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from slotbus.client import AsyncClient
+from slotbus.client import AsyncClient, NotGrantedError
 
 FULLNESS = 0.96
 _MOST_SWAPS_AT_ONCE = 200
@@ -40,7 +40,12 @@ class Load:
 
     async def _take(self, client, shape):
         ttl_s = 3 if random.random() < 0.01 else 45
-        lease = await client.acquire(ttl_s=ttl_s, **_COMMON, **shape)
+        try:
+            lease = await client.acquire(ttl_s=ttl_s, **_COMMON, **shape)
+        except NotGrantedError as error:  # a short TTL can run out before its grant is heard
+            self._record(error.answer)
+            await self._take(client, shape)
+            return
         self._record(lease.grant)
         lease.on_change(lambda changed: changed.ending and self._record(changed.ending))
         self._held.append((lease, client, shape))
