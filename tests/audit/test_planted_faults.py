@@ -231,6 +231,7 @@ FAULTS = {
     (6, "wrong_attachments"): [job_left_out_of_attachments],
     (6, "early_end"): [preemption_with_no_grace],
     (7, "early_expiry"): [early_expiry, expiry_despite_a_renewal, expiry_right_after_a_takeover],
+    # Last, since it also calls every grant that was forged before it announced.
     (3, "unannounced"): [grant_that_nobody_is_told_of],
 }
 

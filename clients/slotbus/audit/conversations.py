@@ -43,9 +43,9 @@ def check_answer(where: str, answer: Mapping[str, Any], books: Books, report: Re
 
 def _says(answer: Mapping[str, Any], life: Life) -> bool:
     if answer["type"] in _OF_A_LEASE:
-        return life.token == answer["seq"] == answer.get("token")
+        return bool(life.token == answer["seq"] == answer.get("token"))
     if answer["type"] == "queued":
-        return life.queued_seq == answer["seq"]
+        return bool(life.queued_seq == answer["seq"])
     return life.ending is not None and life.ending[:2] == (answer["seq"], answer["type"])
 
 

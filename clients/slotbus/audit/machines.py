@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from slotbus.audit.books import Books
 from slotbus.audit.capacity import in_units, units
@@ -74,14 +74,14 @@ class Heartbeats:
                 self._parts[key] = max(self._parts.get(key, 0), units(amount))
 
     def _prove(
-        self, heartbeat: Heartbeat, states: dict[tuple[int | None, int | None], str]
+        self, heartbeat: Heartbeat, states: Mapping[tuple[int | None, int | None], str]
     ) -> None:
         claims, unproven = self._claims.get((heartbeat.node, heartbeat.reporter), []), []
         while claims and claims[-1][0] <= heartbeat.applied:
             _, key, number = claim = claims.pop()
             if heartbeat.applied >= self._books.attached[key].freed_seq:
-                unproven.append(claim)  # by then it leaves the slot out because it was told to
-            elif states.get(key) in self._books.departures[number].states:
+                continue  # by then it leaves the slot out because it was told to
+            if states.get(key) in self._books.departures[number].states:
                 self._proven.add(number)
             elif number not in self._proven:
                 unproven.append(claim)

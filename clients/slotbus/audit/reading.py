@@ -39,15 +39,16 @@ class _TrimmedError(BusError):
 
 
 def _evidence(runner: asyncio.Runner, bus: Bus, observed: Sequence[Observation]) -> Evidence:
-    (settled,) = runner.run(bus.end_offsets(bus.partitions(topics.LEDGER))).values()
-    visible = [topic for topic in _IN_ORDER if topic in bus.partition_counts]
-    ends = {topic: runner.run(bus.end_offsets(bus.partitions(topic))) for topic in visible}
+    visible = {name: bus.partitions(name) for name in _IN_ORDER if name in bus.partition_counts}
+    # Starts come first, so that a trim in between shows as an error and never as a gap.
+    starts = runner.run(bus.start_offsets([at for each in visible.values() for at in each]))
+    (settled,) = runner.run(bus.end_offsets(visible[topics.LEDGER])).values()
     spans = {}
-    for topic in visible:
-        starts = runner.run(bus.start_offsets(bus.partitions(topic)))
+    for topic, partitions in visible.items():
+        ends = runner.run(bus.end_offsets(partitions))
         spans[topic] = [
-            Span(starts[at], ends[topic][at], functools.partial(_read, runner, bus, at))
-            for at in bus.partitions(topic)
+            Span(starts[at], ends[at], functools.partial(_read, runner, bus, at))
+            for at in partitions
         ]
     return Evidence(spans, settled, observed)
 
