@@ -61,8 +61,11 @@ def parse_constraint(text: str) -> Constraint:
     if relation is None:
         return Constraint(name, "absent" if negated else "exists")
     values = tuple(sorted({value.strip() for value in rest.split("|")}))
-    if "" in values or rest[0] in "=<>":
+    if "" in values:
         raise ValueError(f"{text!r} needs a value after {relation!r} and around each '|'")
+    # Any value may come first once they are sorted, and must not then read as the relation.
+    if any(value[0] in "=<>" for value in values):
+        raise ValueError(f"{text!r} needs a value that does not begin with '=', '<' or '>'")
     is_comparable = _number(values[0]) is not None or _version(values[0]) is not None
     if relation in _ORDER and (len(values) > 1 or not is_comparable):
         raise ValueError(f"{text!r} must compare with one number, size or version")

@@ -127,6 +127,9 @@ def _limit(value: object) -> dict[str, int | str]:
         raise ResourceError("a limit is a map of amounts")
     for name in value:
         _check_spelling(name)
+    for name, amount in _known_profile(value).units.items():
+        if name not in SIZE_FIELDS and amount > limits.MAX_AMOUNT * UNIT:
+            raise ResourceError(f"{name}: the limit is {limits.MAX_AMOUNT:,}")
     return dict.fromkeys(value, 0) | amounts
 
 
