@@ -5,7 +5,13 @@ with Client() as client, client.lease(gpu=2, cpu=8, memory="32g") as lease:
 """
 
 from slotbus.client.async_client import AsyncClient
-from slotbus.client.errors import InvalidError, LeaseLostError, NoAnswerError, NotGrantedError
+from slotbus.client.errors import (
+    CudaInitialisedError,
+    InvalidError,
+    LeaseLostError,
+    NoAnswerError,
+    NotGrantedError,
+)
 from slotbus.client.lease import AsyncLease
 from slotbus.client.slot_table import Node, Totals
 from slotbus.client.sync_client import Client, Lease
@@ -16,6 +22,7 @@ __all__ = [
     "AsyncClient",
     "AsyncLease",
     "Client",
+    "CudaInitialisedError",
     "InvalidError",
     "Lease",
     "LeaseLostError",

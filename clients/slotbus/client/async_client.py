@@ -12,6 +12,7 @@ from slotbus.client.errors import InvalidError, NoAnswerError
 from slotbus.client.identity import ClientSettings, Identity
 from slotbus.client.keeper import Keeper
 from slotbus.client.lease import AsyncLease
+from slotbus.client.residence import move_in
 from slotbus.client.slot_table import Node, Totals, read_nodes, totals_of
 from slotbus.client.terms import Terms, build, request_fields
 from slotbus.messages import (
@@ -107,16 +108,22 @@ class AsyncClient:
 
     @contextlib.asynccontextmanager
     async def lease(
-        self, *, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
+        self, *, local: bool = False, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
     ) -> AsyncIterator[AsyncLease]:
         """Wait for a lease, renew it during the block, and release it at the end."""
-        async with await self.acquire(on_queued=on_queued, **terms) as lease:
+        async with await self.acquire(local=local, on_queued=on_queued, **terms) as lease:
             yield lease
 
     async def acquire(
-        self, *, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
+        self, *, local: bool = False, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
     ) -> AsyncLease:
-        """Wait for a lease, which is renewed until it is released or the client is closed."""
+        """Wait for a lease, which is renewed until it is released or the client is closed.
+
+        With `local`, the slot is on this machine, and this process is in it until the release.
+        """
+        if local:
+            prefix = self.settings.prefix
+            return await move_in(prefix, terms, lambda t: self.acquire(on_queued=on_queued, **t))
         channel = await self._connected()
         keeper = Keeper(channel, self._request(channel, terms), self._kept)
         try:

@@ -34,6 +34,10 @@ class LeaseLostError(SlotbusError):
         return f"lease {self.answer.request_id} is over {_why(self.answer)}"
 
 
+class CudaInitialisedError(SlotbusError, RuntimeError):
+    """`local=True` came too late: this process has chosen its cards for good."""
+
+
 class NoAnswerError(SlotbusError, TimeoutError):
     """No allocator answered in time. The message may still take effect."""
 

@@ -26,6 +26,8 @@ class ClientSettings(Settings):
     tenant: str | None = None
     tenant_key: SecretStr | None = None
     secret: SecretStr | None = None
+    ssh: str = "ssh"
+    remote_program: str = ""
 
 
 class Identity:

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from typing import Literal
+from collections.abc import Awaitable, Callable
+from typing import Literal, Protocol
 
 from slotbus.client.channel import Channel
 from slotbus.client.claim import Claim, OnQueued
@@ -31,6 +31,15 @@ _DISOWNED = ("unknown_request", "stale_token", "wrong_secret", "not_granted")
 log = logging.getLogger("slotbus.client")
 
 
+class Resident(Protocol):
+    """This process, if it is in the lease's slot."""
+
+    env: dict[str, str]
+
+    def move_out(self) -> Awaitable[bool]:
+        """True once it is out."""
+
+
 class Keeper:
     """Lives on the client's loop. Other threads may read its fields."""
 
@@ -39,6 +48,7 @@ class Keeper:
         self.notices: tuple[Notice, ...] = ()
         self.ending: Ended | Rejected | Error | None = None
         self.on_change: Callable[[], None] | None = None
+        self.resident: Resident | None = None
         self.over = asyncio.Event()
         self._channel, self._kept = channel, kept
         self._claim = Claim(channel, request)
@@ -76,10 +86,17 @@ class Keeper:
 
     def release(self) -> asyncio.Task[None] | None:
         """Stop renewing, and give back whatever there is. None if nothing was left to do."""
-        if not self.over.is_set():
+        resident, self.resident = self.resident, None
+        if resident or not self.over.is_set():
             self._stop()
-            self._release = self._channel.run_errand(self._claim.take_back())
+            moving_out = resident.move_out() if resident else None
+            self._release = self._channel.run_errand(self._take_back(moving_out))
         return self._release
+
+    async def _take_back(self, moving_out: Awaitable[bool] | None) -> None:
+        # A reporter kills whatever is still in the slot of a lease that ends.
+        if moving_out is None or await moving_out:
+            await self._claim.take_back()
 
     def drop(self) -> None:
         """Stop and send nothing, as for a refused request, whose id may be another's."""

@@ -33,7 +33,8 @@ class BaseLease:
 
     @property
     def env(self) -> dict[str, str]:
-        return self.slots[0].env
+        resident = self._keeper.resident
+        return resident.env if resident else self.slots[0].env
 
     @property
     def state(self) -> LeaseState:

@@ -4,16 +4,17 @@ import asyncio
 import contextlib
 import secrets
 import socket
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Self
 
 from pydantic_settings import SettingsConfigDict
 
 from slotbus.client.errors import InvalidError, NoAnswerError
+from slotbus.client.terms import Terms
 from slotbus.messages import MessageError, local
 from slotbus.runtime import state_folders
-from slotbus.runtime.errors import SlotbusError
+from slotbus.runtime.errors import ConfigError, SlotbusError
 from slotbus.runtime.settings import Settings
 
 OnTold = Callable[[local.Told], None]
@@ -30,6 +31,13 @@ class NoReporterError(SlotbusError):
 
 class RefusedError(SlotbusError):
     """The process was not put in the slot."""
+
+
+class TakenError(RefusedError):
+    """The lease is in use by an earlier command, and must not be released."""
+
+    def __init__(self, request_id: str) -> None:
+        super().__init__(f"lease {request_id} already runs a command; add one with `slotbus exec`")
 
 
 class _Whereabouts(Settings):
@@ -110,6 +118,20 @@ class LocalReporter:
             raise NoReporterError(f"the reporter in {folder} refused: {_detail(reply)}")
         return cls(folder, reply)
 
+    def terms_here(self, terms: Terms, prefix: str) -> Terms:
+        """The same request, for this machine only. Raises if nothing could start here."""
+        welcome = self.welcome
+        if welcome.prefix != prefix:
+            raise ConfigError(
+                f"the reporter is of pool {welcome.prefix!r}, not {prefix!r}; see --prefix"
+            )
+        if (node := terms.get("node")) not in (None, welcome.node):
+            raise ConfigError(f"this machine is {welcome.node!r}, not {node!r}")
+        if welcome.refusal:
+            raise RefusedError(welcome.refusal)
+        # Its user has chosen this machine, so a job with no GPU may run here too.
+        return {"owner": welcome.user, "gpu_resources": True, **terms, "node": welcome.node}
+
     async def attach(
         self,
         request_id: str,
@@ -130,7 +152,7 @@ class LocalReporter:
         except MessageError as error:
             raise InvalidError(str(error)) from None
         try:
-            async with asyncio.timeout(timeout_s):
+            async with asyncio.timeout(timeout_s), _taken_back_on_failure(self.folder, start):
                 line, reply = await _persistently(self.folder, start)
         except TimeoutError:
             raise NoAnswerError(
@@ -196,6 +218,21 @@ class Attached:
             if isinstance(reply, local.Started):
                 return line
             line.close()
+
+
+@contextlib.asynccontextmanager
+async def _taken_back_on_failure(folder: Path, start: local.Start) -> AsyncIterator[None]:
+    """A caller that gives up may just have been put in, and would be killed with the lease."""
+    try:
+        yield
+    except BaseException:
+        if start.child is None:
+            with contextlib.suppress(*_GONE):
+                async with asyncio.timeout(_HELLO_TIMEOUT_S):
+                    leave = local.Leave(ask=start.ask)
+                    with contextlib.closing(await _Line.call(folder, leave)) as line:
+                        await line.reply()
+        raise
 
 
 async def _persistently(folder: Path, call: local.Call) -> tuple[_Line, local.Reply]:

@@ -148,18 +148,23 @@ class Client:
 
     @contextlib.contextmanager
     def lease(
-        self, *, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
+        self, *, local: bool = False, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
     ) -> Iterator[Lease]:
         """Wait for a lease, renew it during the block, and release it at the end."""
-        with self.acquire(on_queued=on_queued, **terms) as lease:
+        with self.acquire(local=local, on_queued=on_queued, **terms) as lease:
             yield lease
 
-    def acquire(self, *, on_queued: OnQueued | None = None, **terms: Unpack[Terms]) -> Lease:
-        """Wait for a lease, which is renewed until it is released or the client is closed."""
+    def acquire(
+        self, *, local: bool = False, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
+    ) -> Lease:
+        """Wait for a lease, which is renewed until it is released or the client is closed.
+
+        With `local`, the slot is on this machine, and this process is in it until the release.
+        """
         acquired: list[AsyncLease] = []
 
         async def acquire() -> None:
-            acquired.append(await self._client.acquire(on_queued=on_queued, **terms))
+            acquired.append(await self._client.acquire(local=local, on_queued=on_queued, **terms))
 
         async def give_back() -> None:
             for lease in acquired:

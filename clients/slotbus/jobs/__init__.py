@@ -1,4 +1,4 @@
-"""Running a command in a slot of this machine."""
+"""Running a command in a slot, on this machine or another."""
 
 from slotbus.jobs.command import Command, NotRunnableError
 from slotbus.jobs.running import Job, exec_in_lease, run_in_new_lease, supervise

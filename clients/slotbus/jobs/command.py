@@ -14,8 +14,8 @@ from pathlib import Path
 
 from slotbus.runtime.errors import SlotbusError
 
-_ENDING = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH)
+ENDING_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_PASSED_ON = (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH)
 _SENT_TO_GROUP_BY_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH)
 _SI_KERNEL = 0x80
 _PR_SET_CHILD_SUBREAPER = 36
@@ -33,10 +33,12 @@ class NotRunnableError(SlotbusError):
 class Command:
     """Takes over this process's signals and children: make one, before any thread starts."""
 
-    def __init__(self, arguments: Sequence[str]) -> None:
-        _check_runnable(arguments[0])
+    def __init__(self, arguments: Sequence[str], signals_group: int | None = None) -> None:
+        """The process `signals_group` sends a terminal's signals as one does: to the group."""
+        self._signals_group = signals_group
+        check_runnable(arguments[0])
         self.is_started = False
-        self._ignored = {n for n in _ENDING if signal.getsignal(n) == signal.SIG_IGN}
+        self._ignored = {n for n in ENDING_SIGNALS if signal.getsignal(n) == signal.SIG_IGN}
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*_PASSED_ON, signal.SIGCHLD))
         # Orphans then stay our descendants, which is how a reporter with no cgroup finds them.
@@ -59,9 +61,9 @@ class Command:
             if number == signal.SIGCHLD:
                 self._reap()
             elif not self.is_started:
-                if number in _ENDING and number not in self._ignored:
+                if number in ENDING_SIGNALS and number not in self._ignored:
                     on_interrupt(number)
-            elif not (info.si_code == _SI_KERNEL and number in _SENT_TO_GROUP_BY_TERMINAL):
+            elif not self._has_reached_job(info):
                 with contextlib.suppress(PermissionError):  # it has become another user
                     os.kill(self.pid, number)
 
@@ -94,6 +96,10 @@ class Command:
             await self._exited.wait()
         return self._exit_status
 
+    def _has_reached_job(self, info: signal.struct_siginfo) -> bool:
+        is_from_terminal = info.si_code == _SI_KERNEL or info.si_pid == self._signals_group
+        return is_from_terminal and info.si_signo in _SENT_TO_GROUP_BY_TERMINAL
+
     def _reap(self) -> None:
         """The job itself is left a zombie, so that its pid names no other process meanwhile."""
         while self._exit_status is None:
@@ -107,7 +113,7 @@ class Command:
                 os.waitpid(ended.si_pid, 0)
 
 
-def _check_runnable(program: str) -> None:
+def check_runnable(program: str) -> None:
     """So that nobody waits in the queue for a typing error."""
     if shutil.which(program):
         return

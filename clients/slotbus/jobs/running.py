@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 
 from slotbus.client import AsyncClient, AsyncLease, Terms
 from slotbus.client.claim import OnQueued
-from slotbus.client.local import Attached, LocalReporter, RefusedError
+from slotbus.client.local import Attached, LocalReporter, RefusedError, TakenError
 from slotbus.jobs.command import Command
+from slotbus.messages.local import Told
 
 _SAY_WAITING_AFTER_S = 5.0
 _LEASE_END_WAIT_S = 2.0
@@ -27,6 +28,8 @@ class Job:
     reporter: LocalReporter
     output: Callable[[str], None]
     index_mode: bool = False
+    on_started: Callable[[], None] = lambda: None
+    on_evicted: Callable[[], None] = lambda: None
     _said: list[str] = field(default_factory=list)
 
     def say(self, text: str) -> None:
@@ -35,6 +38,11 @@ class Job:
             self._said = [*self._said[-_REMEMBERED_REMARKS:], text]
             with contextlib.suppress(OSError):  # a job outlives its terminal
                 self.output(text)
+
+    def hear(self, told: Told) -> None:
+        if told.ended:
+            self.on_evicted()
+        self.say(told.text)
 
 
 def supervise(command: Command, main: Callable[[], Awaitable[int]]) -> int:
@@ -63,25 +71,27 @@ async def exec_in_lease(
     return await _run(job, await _attach(job, request_id, token, slot))
 
 
+async def lead_slot(job: Job, request_id: str, token: int, slot: int) -> int:
+    """Like `exec_in_lease`, but only as the slot's first command."""
+    attached = await _attach(job, request_id, token, slot)
+    if not attached.is_main:
+        raise TakenError(request_id)
+    return await _run(job, attached)
+
+
 async def run_in_new_lease(
     job: Job, client: AsyncClient, terms: Terms, on_queued: OnQueued | None = None
 ) -> int:
     """Waits for a slot on the reporter's machine. Closes the client."""
-    welcome = job.reporter.welcome
-    # Its user has chosen this machine, so a job with no GPU may run here too.
-    here: Terms = {"owner": welcome.user, "gpu_resources": True, **terms, "node": welcome.node}
     try:
-        if welcome.refusal:
-            raise RefusedError(welcome.refusal)
+        here = job.reporter.terms_here(terms, client.settings.prefix)
         lease = await client.acquire(on_queued=on_queued, **here)
-        attached = await _attach(job, lease.request_id, lease.token, 0)
-        if not attached.is_main:
-            lease.disown()
-            raise RefusedError(
-                f"lease {lease.request_id} already runs a command; add one with `slotbus exec`"
-            )
         lease.on_change(lambda changed: _pass_on_notice(job, changed))
-        exit_status = await _run(job, attached)
+        try:
+            exit_status = await lead_slot(job, lease.request_id, lease.token, 0)
+        except TakenError:
+            lease.disown()
+            raise
         # The reporter's word ends the lease with the true reason; a release is the fallback.
         await lease.wait_lost(_LEASE_END_WAIT_S)
         return exit_status
@@ -101,7 +111,7 @@ async def _attach(job: Job, request_id: str, token: int | None, slot: int | None
             child=job.command.pid,
             adopts_orphans=True,
             index_mode=job.index_mode,
-            on_told=lambda told: job.say(told.text),
+            on_told=job.hear,
         )
     finally:
         slow.cancel()
@@ -110,6 +120,7 @@ async def _attach(job: Job, request_id: str, token: int | None, slot: int | None
 async def _run(job: Job, attached: Attached) -> int:
     if caveat := job.reporter.welcome.caveat:
         job.say(f"not confined: only environment variables hide other GPUs, as {caveat}")
+    job.on_started()
     job.command.start(attached.env)
     exit_status = await job.command.wait()
     try:

@@ -1,6 +1,7 @@
 """run and exec."""
 
-from collections.abc import Awaitable, Callable
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,11 +19,9 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_JOB = "The job"
+_JOB, _SWEEP = "The job", "A sweep"
+_COMMAND = typer.Argument(metavar="-- COMMAND...", help="Run as it is, with no shell.")
 
-Arguments = Annotated[
-    list[str], typer.Argument(metavar="-- COMMAND...", help="Run as it is, with no shell.")
-]
 StateDir = Annotated[
     Path | None,
     typer.Option(
@@ -42,40 +41,88 @@ IndexMode = Annotated[
 ]
 
 
+_Anywhere = Annotated[
+    bool,
+    typer.Option("--anywhere", help="On any machine of the pool, by ssh.", rich_help_panel=_JOB),
+]
+_Detach = Annotated[
+    bool,
+    typer.Option(
+        "--detach", "-d", help="Print its id once it runs; see `logs`.", rich_help_panel=_JOB
+    ),
+]
+_Each = Annotated[
+    Path | None,
+    typer.Option(
+        "--each",
+        metavar="FILE",
+        help="A job for each line: a shell's command, or more arguments for COMMAND.",
+        rich_help_panel=_SWEEP,
+    ),
+]
+_LogDir = Annotated[
+    Path | None,
+    typer.Option(
+        "--log-dir",
+        help="For the logs and the record of successes. Default: FILE.logs.",
+        rich_help_panel=_SWEEP,
+    ),
+]
+_AtOnce = Annotated[
+    int | None,
+    typer.Option(
+        "--at-once", metavar="N", min=1, help="The most jobs (default 64).", rich_help_panel=_SWEEP
+    ),
+]
+
+
 @app.command(rich_help_panel=options.USE, context_settings={"allow_interspersed_args": False})
 @with_request_options
 def run(
     terms: "Terms",
-    arguments: Arguments,
+    arguments: Annotated[list[str] | None, _COMMAND] = None,
+    anywhere: _Anywhere = False,
+    detach: _Detach = False,
+    each: _Each = None,
+    log_dir: _LogDir = None,
+    at_once: _AtOnce = None,
     index_mode: IndexMode = False,
     state_dir: StateDir = None,
     kafka: options.Kafka = None,
     prefix: options.Prefix = None,
     config: options.Config = None,
 ) -> None:
-    """Wait for a slot on this machine, run a command in it, and exit with its status."""
+    """Wait for a slot, here or --anywhere, run a command in it, and exit with its status."""
     from slotbus.client import AsyncClient
     from slotbus.jobs import run_in_new_lease
 
-    if terms.get("count", 1) != 1:
-        raise typer.BadParameter("run starts one command in one slot", param_hint="--count")
-    bus = options.bus_settings(kafka, prefix)
+    if each and (detach or "request_id" in terms):
+        raise typer.BadParameter("it cannot go with --detach or --id", param_hint="--each")
+    if not each and (log_dir or at_once):
+        raise typer.BadParameter("they need --each", param_hint="--log-dir and --at-once")
+    if not (each or arguments):
+        raise typer.BadParameter("give one after --, or --each FILE", param_hint="COMMAND")
+    bus, command = options.bus_settings(kafka, prefix), arguments or []
 
     def start(job: "Job") -> Awaitable[int]:
-        if (theirs := job.reporter.welcome.prefix) != bus.prefix:
-            raise ConfigError(
-                f"the reporter is of pool {theirs!r}, not {bus.prefix!r}; see --prefix"
-            )
         client = AsyncClient(settings=bus, timeout_s=ANSWER_TIMEOUT_S)
         return run_in_new_lease(job, client, terms, say_queued)
 
-    _run_job(arguments, start, bus.prefix, terms.get("node"), state_dir, index_mode)
+    with _exit_statuses():
+        if not (anywhere or detach or each or "count" in terms):
+            raise typer.Exit(
+                _run_job(command, start, bus.prefix, terms.get("node"), state_dir, index_mode)
+            )
+        from slotbus.cli.dispatching import Plan
+
+        plan = Plan(bus, terms, command, anywhere, index_mode, state_dir)
+        raise typer.Exit(plan.sweep(each, log_dir, at_once) if each else plan.run(detach=detach))
 
 
 @app.command("exec", rich_help_panel=options.USE)
 def exec_(
     request_id: Annotated[str, typer.Argument(metavar="ID", help="A lease on this machine.")],
-    arguments: Arguments,
+    arguments: Annotated[list[str], _COMMAND],
     token: Annotated[
         int | None, typer.Option("--token", min=0, help="Only if the lease has this token.")
     ] = None,
@@ -98,7 +145,8 @@ def exec_(
         return exec_in_lease(job, request_id, token, slot)
 
     pool = options.bus_settings(kafka, prefix).prefix
-    _run_job(arguments, start, pool, node, state_dir, index_mode)
+    with _exit_statuses():
+        raise typer.Exit(_run_job(arguments, start, pool, node, state_dir, index_mode))
 
 
 def _run_job(
@@ -108,24 +156,33 @@ def _run_job(
     node: str | None,
     state_dir: Path | None,
     index_mode: bool,
-) -> None:
-    from slotbus.client import NotGrantedError
+) -> int:
     from slotbus.client.local import LocalReporter
-    from slotbus.jobs import Command, Job, NotRunnableError, supervise
+    from slotbus.jobs import Command, Job, supervise
 
     async def main() -> int:
         reporter = await LocalReporter.find(prefix, node=node, state_dir=state_dir)
         if node not in (None, reporter.welcome.node):
-            raise ConfigError(f"this machine is {reporter.welcome.node!r}, not {node!r}")
+            raise ConfigError(
+                f"this machine is {reporter.welcome.node!r}, not {node!r}; see --anywhere"
+            )
         return await start(Job(command, reporter, print_error, index_mode))
 
+    command = Command(arguments)
+    return supervise(command, main)
+
+
+@contextlib.contextmanager
+def _exit_statuses() -> Iterator[None]:
+    from slotbus.client import NotGrantedError
+    from slotbus.jobs import NotRunnableError
+    from slotbus.jobs.link import MachineError
+
     try:
-        command = Command(arguments)
-        exit_status = supervise(command, main)
-    except NotRunnableError as error:
+        yield
+    except (NotRunnableError, MachineError) as error:
         print_error(str(error))
-        exit_status = error.exit_status
+        raise typer.Exit(error.exit_status) from None
     except NotGrantedError as error:
         print_error(str(error))
-        exit_status = options.EXIT_NOT_GRANTED
-    raise typer.Exit(exit_status)
+        raise typer.Exit(options.EXIT_NOT_GRANTED) from None

@@ -1,0 +1,107 @@
+"""The forms of `run` that go through agents: on other machines, in ranks, detached, or swept."""
+
+import asyncio
+import contextlib
+import os
+import resource
+from dataclasses import dataclass
+from pathlib import Path
+
+from slotbus.bus import BusSettings
+from slotbus.cli import options
+from slotbus.cli.asking import ANSWER_TIMEOUT_S, say_queued
+from slotbus.cli.output import print_error, printable
+from slotbus.client import AsyncClient, Terms
+from slotbus.jobs.command import check_runnable
+from slotbus.jobs.dispatch import Dispatch, Outcome, where_allowed
+from slotbus.jobs.environment import travelling
+from slotbus.jobs.machines import Machines
+from slotbus.jobs.ranks import Task
+from slotbus.jobs.sweep import Sweep
+from slotbus.jobs.sweep_file import SweepFolder, read_lines
+from slotbus.runtime.errors import ConfigError
+
+_DEFAULT_AT_ONCE = 64
+# Three pipes for each rank, and some to spare.
+_DESCRIPTORS_PER_RANK = 5
+
+
+@dataclass(frozen=True)
+class Plan:
+    bus: BusSettings
+    terms: Terms
+    arguments: list[str]
+    anywhere: bool
+    index_mode: bool
+    state_dir: Path | None
+
+    def run(self, *, detach: bool) -> int:
+        _allow_ranks(count := self.terms.get("count") or 1)
+        task = self._task(is_piped=detach or count > 1, detach=detach)
+
+        async def dispatch() -> Outcome:
+            machines = Machines(self.bus.prefix, self.state_dir, print_error, may_ask=True)
+            terms = await where_allowed(self.terms, machines, anywhere=self.anywhere)
+            return await Dispatch(self._client(), machines, task, print_error).run(
+                terms, say_queued
+            )
+
+        outcome = asyncio.run(dispatch())
+        if outcome.detached_id is not None:
+            print(printable(outcome.detached_id))
+        return outcome.exit_status
+
+    def sweep(self, path: Path, log_dir: Path | None, at_once: int | None) -> int:
+        from slotbus.cli.sweep_view import SweepView
+
+        lines, task = read_lines(path, self.arguments), self._task(is_piped=True, detach=False)
+        if not log_dir and (not path.is_file() or path.absolute().parts[1] in ("dev", "proc")):
+            raise ConfigError(f"{path} is not an ordinary file, so give --log-dir")
+        most = at_once or _DEFAULT_AT_ONCE
+        _allow_ranks(most * (self.terms.get("count") or 1))
+
+        async def sweep(folder: SweepFolder) -> int:
+            machines = Machines(self.bus.prefix, self.state_dir, print_error, may_ask=False)
+            todo = [line for line in lines if not folder.has_succeeded(line)]
+            terms = self.terms
+            if todo:
+                terms = await where_allowed(terms, machines, anywhere=self.anywhere)
+            with SweepView(folder, len(lines), len(lines) - len(todo)) as view:
+                running = Sweep(self._client(), machines, task, folder, view)
+                await running.run(todo, terms, most)
+            if running.interruption:
+                return 128 + running.interruption
+            return options.EXIT_ERROR if view.failed else 0
+
+        with SweepFolder(log_dir or path.with_name(f"{path.name}.logs")) as folder:
+            return asyncio.run(sweep(folder))
+
+    def _client(self) -> AsyncClient:
+        return AsyncClient(settings=self.bus, timeout_s=ANSWER_TIMEOUT_S)
+
+    def _task(self, *, is_piped: bool, detach: bool) -> Task:
+        if self.arguments and not self.anywhere:
+            check_runnable(self.arguments[0])
+        # Else Python would hold its lines back, where someone is watching for them.
+        unbuffered = {"PYTHONUNBUFFERED": "1"} if is_piped else {}
+        environment = unbuffered | travelling(os.environ)
+        has_ranks = "count" in self.terms
+        return Task(self.arguments, _folder(), environment, self.index_mode, has_ranks, detach)
+
+
+def _folder() -> str:
+    """As the user named it: a link may lead to another place on each machine."""
+    with contextlib.suppress(KeyError, OSError):
+        if (named := Path(os.environ["PWD"])).is_absolute() and named.samefile("."):
+            return str(named)
+    try:
+        return str(Path.cwd())
+    except OSError as error:
+        raise ConfigError(f"cannot find the current folder: {error.strerror}") from None
+
+
+def _allow_ranks(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (wanted := 256 + count * _DESCRIPTORS_PER_RANK):
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(wanted, hard), hard))

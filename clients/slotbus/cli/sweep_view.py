@@ -1,0 +1,90 @@
+"""What a sweep shows: a bar on a terminal, a line for each job that ends, and a summary."""
+
+import contextlib
+import sys
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from slotbus.cli.looking import duration
+from slotbus.cli.output import print_error, print_table, printable
+from slotbus.jobs.sweep import Result
+from slotbus.jobs.sweep_file import SweepFolder
+from slotbus.messages import Queued
+
+
+class SweepView:
+    def __init__(self, folder: SweepFolder, total: int, done_before: int) -> None:
+        self.failed: list[Result] = []
+        self._folder, self._total, self._done_before = folder, total, done_before
+        self._succeeded = self._running = 0
+        self._reasons: set[str] = set()
+        self._bar = Progress(
+            *(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self._bar.add_task("", total=total, completed=done_before)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(OSError):  # the terminal has gone
+            if not self._bar.disable:
+                self._bar.stop()
+            self._print_summary()
+
+    def say(self, text: str) -> None:
+        with contextlib.suppress(OSError):
+            if self._bar.disable:
+                print_error(text)
+            else:
+                self._bar.console.out(f"slotbus: {printable(text)}", highlight=False)
+
+    def on_queued(self, answer: Queued) -> None:
+        if answer.reason not in self._reasons:
+            self._reasons.add(answer.reason)
+            self.say(f"jobs are waiting ({answer.reason}): {answer.detail}")
+
+    def on_running(self, count: int) -> None:
+        self._running = count
+        self._draw()
+
+    def on_result(self, result: Result) -> None:
+        if result.problem:
+            self.failed.append(result)
+        else:
+            self._succeeded += 1
+        where = f" on {result.node} after {duration(result.seconds)}" if result.node else ""
+        outcome = f"failed{where}: {result.problem}" if result.problem else f"succeeded{where}"
+        self.say(f"[{self._ended}/{self._total}] line {result.line.number} {outcome}")
+        self._draw()
+
+    @property
+    def _ended(self) -> int:
+        return self._done_before + self._succeeded + len(self.failed)
+
+    def _draw(self) -> None:
+        counts = f"{self._running} running, {len(self.failed)} failed"
+        self._bar.update(self._task, completed=self._ended, description=counts)
+
+    def _print_summary(self) -> None:
+        if self.failed:
+            rows = [
+                (line.number, problem, self._folder.log_path(line) if node else "-", line.text)
+                for line, problem, node, _ in sorted(self.failed, key=lambda r: r.line.number)
+            ]
+            print_table(("LINE", "PROBLEM", "LOG", "JOB"), rows)
+        counts = [f"{self._succeeded} succeeded", f"{len(self.failed)} failed"]
+        if self._done_before:
+            counts.append(f"{self._done_before} done before")
+        if self._ended < self._total:
+            counts.append(f"{self._total - self._ended} not run")
+        print(printable(f"{', '.join(counts)}; logs are in {self._folder.path}"), flush=True)

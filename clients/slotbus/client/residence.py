@@ -1,0 +1,97 @@
+"""`local=True`: the calling process itself in a slot of this machine."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Awaitable, Callable
+
+from slotbus.client import cuda
+from slotbus.client.errors import CudaInitialisedError, InvalidError
+from slotbus.client.lease import AsyncLease
+from slotbus.client.local import Attached, LocalReporter, RefusedError, TakenError
+from slotbus.client.terms import Terms
+
+# A process is in one slot at most. By pid, because a forked child is a process of its own.
+_vacancies: dict[int, threading.Lock] = {}
+
+log = logging.getLogger("slotbus.client")
+
+
+async def move_in(
+    prefix: str, terms: Terms, acquire: Callable[[Terms], Awaitable[AsyncLease]]
+) -> AsyncLease:
+    if terms.get("count") not in (None, 1):
+        raise InvalidError("local=True puts this process in one slot, so count must be 1")
+    vacancy = _vacancies.setdefault(os.getpid(), threading.Lock())
+    if not vacancy.acquire(blocking=False):
+        raise InvalidError("this process has a local lease already; release that first")
+    lease = None
+    try:
+        _refuse_if_too_late()
+        reporter = await LocalReporter.find(prefix, node=terms.get("node"))
+        lease = await acquire(reporter.terms_here(terms, prefix))
+        _refuse_if_too_late()  # another thread may have begun during the wait
+        attached = await reporter.attach(
+            lease.request_id,
+            token=lease.token,
+            slot=0,
+            on_told=lambda told: log.warning("%s", told.text),
+        )
+        if not attached.is_main:
+            lease.disown()
+            await attached.leave()
+            raise TakenError(lease.request_id)
+    except BaseException:
+        vacancy.release()
+        if lease:
+            lease._keeper.release()
+        raise
+    if caveat := reporter.welcome.caveat:
+        log.warning("not confined: only environment variables hide other GPUs, as %s", caveat)
+    lease._keeper.resident = Residence(lease.request_id, attached, vacancy)
+    return lease
+
+
+def _refuse_if_too_late() -> None:
+    if cuda.is_initialised():
+        raise CudaInitialisedError(
+            "CUDA is already initialised in this process, and would ignore the lease's cards. "
+            "Restart the process or the notebook's kernel, and take the lease before using CUDA"
+        )
+
+
+class Residence:
+    """The process is in the slot, with the slot's variables."""
+
+    def __init__(self, request_id: str, attached: Attached, vacancy: threading.Lock) -> None:
+        self.env = attached.env
+        self._request_id, self._attached, self._vacancy = request_id, attached, vacancy
+        self._before = {name: os.environ.get(name) for name in self.env}
+        os.environ.update(self.env)
+
+    def move_out(self) -> "asyncio.Task[bool]":
+        for name, value in self._before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if cuda.is_initialised():
+            log.warning(
+                "lease %s is over, but CUDA in this process still points at its cards, and "
+                "keeps its memory there until the process exits",
+                self._request_id,
+            )
+        return asyncio.create_task(self._leave())
+
+    async def _leave(self) -> bool:
+        try:
+            if await self._attached.leave(reach_s=3) is None:
+                log.warning("the reporter does not answer, so lease %s stays", self._request_id)
+                while await self._attached.leave() is None:
+                    pass
+        except RefusedError as error:
+            log.warning("lease %s stays until this process exits: %s", self._request_id, error)
+            return False
+        self._vacancy.release()
+        return True

@@ -1,0 +1,129 @@
+"""The far end of a link: it reads an order, runs `exec` in a child, and relays for it."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from slotbus.client.local import LocalReporter, NoReporterError, TakenError
+from slotbus.jobs.command import Command, NotRunnableError, check_runnable
+from slotbus.jobs.descriptors import write_all
+from slotbus.jobs.environment import adopt
+from slotbus.jobs.frames import VERSION, Failure, Kind, Order, frame
+from slotbus.jobs.log_files import SlotLog
+from slotbus.jobs.relay import Caller, Plumbing, Relay
+from slotbus.jobs.running import Job, lead_slot, supervise
+from slotbus.runtime.errors import SlotbusError
+
+Say = Callable[[str], None]
+
+
+def serve(say: Say) -> NoReturn:
+    caller = Caller()
+    try:
+        if order := _read_order(caller):
+            if order.arguments:
+                _start(order, caller, say)
+            else:
+                _send_log(order, caller)
+    except SlotbusError as error:
+        caller.send(Kind.FAILED, _failure(error))
+    os._exit(0)  # a thread may still be reading from the caller
+
+
+def _read_order(caller: Caller) -> Order | None:
+    if (heard := caller.receive()) is None:
+        return None
+    if heard[1].get("version") != VERSION:
+        raise SlotbusError("its slotbus is of another version; install the same one on both")
+    return Order.of(heard[1])
+
+
+def _start(order: Order, caller: Caller, say: Say) -> None:
+    reporter = asyncio.run(_find_reporter(order))
+    try:
+        os.chdir(order.folder)
+    except OSError as error:
+        raise SlotbusError(f"cannot enter the folder {order.folder}: {error.strerror}") from None
+    log = SlotLog(order.prefix, order.request_id, order.slot) if order.detach else None
+    adopt(order.environment, order.folder)
+    check_runnable(order.arguments[0])
+    caller.send(Kind.READY, _free_port() if order.wants_port else None)
+    if (heard := caller.receive()) is None or heard[0] != Kind.GO:
+        return
+    os.environ.update(heard[1])
+    plumbing = Plumbing(order.wiring, log.create() if log else None)
+    events, to_agent = os.pipe()
+    if pid := os.fork():
+        os.close(to_agent)
+        plumbing.keep_outer_ends()
+        Relay(caller, pid, plumbing).run(events, until_started=order.detach)
+        return
+    exit_status = 1
+    try:
+        os.close(events)
+        plumbing.take_inner_ends()
+        exit_status = _exec(order, reporter, to_agent, say)
+        if log:
+            log.finish(exit_status)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(exit_status)
+
+
+def _exec(order: Order, reporter: LocalReporter, to_agent: int, say: Say) -> int:
+    def tell(kind: Kind, body: object = None) -> None:
+        with contextlib.suppress(OSError):  # a detached job has no agent for long
+            write_all(to_agent, frame(kind, body))
+
+    # ssh is started with some signals ignored, which a job must not inherit.
+    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGPIPE}:
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        command = Command(order.arguments, signals_group=os.getppid())
+        job = Job(command, reporter, say, order.index_mode)
+        job.on_started = lambda: tell(Kind.STARTED)
+        job.on_evicted = lambda: tell(Kind.EVICTED)
+        return supervise(command, lambda: lead_slot(job, order.request_id, order.token, order.slot))
+    except SlotbusError as error:
+        tell(Kind.FAILED, failure := _failure(error))
+        return failure.exit_status
+
+
+async def _find_reporter(order: Order) -> LocalReporter:
+    """The caller's --state-dir need not be this machine's."""
+    if order.state_dir:
+        with contextlib.suppress(NoReporterError):
+            named = await LocalReporter.find(order.prefix, state_dir=Path(order.state_dir))
+            if named.welcome.node == order.node:
+                return named
+    reporter = await LocalReporter.find(order.prefix, node=order.node)
+    welcome = reporter.welcome
+    if (welcome.node, welcome.prefix) != (order.node, order.prefix):
+        raise SlotbusError(f"the reporter there is {welcome.node!r} of pool {welcome.prefix!r}")
+    return reporter
+
+
+def _send_log(order: Order, caller: Caller) -> None:
+    log = SlotLog(order.prefix, order.request_id, order.slot)
+    for data in log.read(follow=order.follow, pause=caller.is_still_there):
+        caller.send(Kind.OUTPUT, b"\1" + data)
+    caller.send(Kind.EXITED, log.outcome())
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("", 0))
+        port: int = probe.getsockname()[1]
+        return port
+
+
+def _failure(error: SlotbusError) -> Failure:
+    exit_status = error.exit_status if isinstance(error, NotRunnableError) else 1
+    return Failure(str(error), exit_status, isinstance(error, TakenError))

@@ -1,0 +1,85 @@
+"""`run --anywhere`, `--count` and `--detach`: from a request to ranks, and back to one status."""
+
+import asyncio
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from slotbus.client import AsyncClient, Terms
+from slotbus.client.claim import OnQueued
+from slotbus.client.local import LocalReporter
+from slotbus.jobs.command import ENDING_SIGNALS
+from slotbus.jobs.log_files import note_places
+from slotbus.jobs.machines import Addresses, Machines
+from slotbus.jobs.ranks import Ranks, Task
+from slotbus.jobs.streams import Console, Streams
+
+_RELEASE_WAIT_S = 2.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    exit_status: int
+    detached_id: str | None = None
+
+
+def on_signals(handle: Callable[[int], None]) -> None:
+    """A signal that is ignored, as under nohup, stays so."""
+    for number in (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            asyncio.get_running_loop().add_signal_handler(number, handle, number)
+
+
+async def where_allowed(terms: Terms, machines: Machines, *, anywhere: bool) -> Terms:
+    if anywhere:
+        # Its user has chosen the machine, so a job with no GPU may run there too.
+        return {"gpu_resources": True, **terms} if terms.get("node") else terms
+    node, state_dir = terms.get("node"), machines.state_dir
+    reporter = await LocalReporter.find(machines.prefix, node=node, state_dir=state_dir)
+    return reporter.terms_here(terms, machines.prefix)
+
+
+class Dispatch:
+    def __init__(
+        self, client: AsyncClient, machines: Machines, task: Task, say: Callable[[str], None]
+    ) -> None:
+        self._client, self._machines, self._task, self._say = client, machines, task, say
+        self._ranks: Ranks | None = None
+
+    async def run(self, terms: Terms, on_queued: OnQueued) -> Outcome:
+        """A signal before the start withdraws the request, and gives 128 + N. Closes the client."""
+        work, interruptions = asyncio.ensure_future(self._run(terms, on_queued)), []
+
+        def pass_on(number: int) -> None:
+            is_passed_on = self._ranks is not None and self._ranks.signal(number)
+            if not is_passed_on and number in ENDING_SIGNALS:
+                interruptions.append(number)
+                work.cancel()
+
+        on_signals(pass_on)
+        try:
+            await asyncio.wait([work])
+        finally:
+            await self._client.close(_RELEASE_WAIT_S)
+        return Outcome(128 + interruptions[0]) if work.cancelled() else work.result()
+
+    async def _run(self, terms: Terms, on_queued: OnQueued) -> Outcome:
+        lease = await self._client.acquire(on_queued=on_queued, **terms)
+        nodes = [slot.node for slot in lease.slots]
+        places = await Addresses(self._client.nodes).places(nodes)
+        is_alone = len(nodes) == 1 and not self._task.detach
+        streams = Console(self._say) if is_alone else Streams(self._say)
+        self._ranks = ranks = Ranks(self._task, lease, places, self._machines, streams)
+
+        def on_ready() -> None:
+            if self._task.detach:
+                note_places(self._machines.prefix, lease.request_id, places)
+            if not terms.get("node"):
+                streams.say(f"{lease.request_id} runs on {', '.join(dict.fromkeys(nodes))}")
+
+        ending = await ranks.run(on_ready)
+        if ending.exit_status and len(nodes) > 1:
+            where = f"rank {ending.rank} on {nodes[ending.rank]}"
+            streams.say(f"{where} exited with status {ending.exit_status}")
+        is_detached = self._task.detach and ranks.started == len(nodes)
+        return Outcome(ending.exit_status, lease.request_id if is_detached else None)
