@@ -21,7 +21,6 @@ from slotbus.simulation.request_list import Pod, read_request_list
 from slotbus.simulation.virtual_pool import gpu_capacity, virtual_pool
 
 TRACES = ("default", "gpushare100", "multigpu50", "gpuspec33")
-LOAD = 130
 
 
 def workload(name: str, data: Path) -> Mix:
@@ -67,7 +66,7 @@ def _fill_line(summary: Summary) -> str:
     at_100 = [run["allocated_at_100"] or 0.0 for run in summary["runs"]]
     return (
         f"at 100%: {summary['allocated_at_100']:.2f} ({min(at_100):.2f} to {max(at_100):.2f})  "
-        f"at {LOAD}%: {summary['allocated']:.2f}  first refusal: {summary['first_refusal']:.1f}"
+        f"at the end: {summary['allocated']:.2f}  first refusal: {summary['first_refusal']:.1f}"
     )
 
 
@@ -76,11 +75,13 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=Path(), help="the folder that holds openb/")
     parser.add_argument("--workloads", nargs="+", choices=[*TRACES, *MIXES], default=TRACES)
     parser.add_argument("--policies", nargs="+", choices=policy_names(), default=policy_names())
-    parser.add_argument("--seeds", type=int, default=10, help="seeds 1 to this")
+    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--first-seed", type=int, default=1)
+    parser.add_argument("--load", type=float, default=101, help="where a fill ends, in percent")
     parser.add_argument("--departures", action="store_true", help="instead of a fill")
     parser.add_argument("--plot", type=Path)
     given = parser.parse_args()
-    seeds = range(1, given.seeds + 1)
+    seeds = range(given.first_seed, given.first_seed + given.seeds)
     figure = new_figure(given.plot) if given.plot else None
     panels: dict[str, list[Summary]] = {}
     for name in given.workloads:
@@ -91,7 +92,7 @@ def main() -> None:
                 means = [with_departures(nodes, pods, settings, seed) for seed in seeds]
                 line = f"with departures: {statistics.fmean(means):.2f}"
             else:
-                [summary] = compare(nodes, pods, [settings], LOAD, seeds).summaries
+                [summary] = compare(nodes, pods, [settings], given.load, seeds).summaries
                 panels.setdefault(name, []).append(summary)
                 line = _fill_line(summary)
             print(f"{name:14} {policy:12} {line}", flush=True)

@@ -19,7 +19,7 @@ class Weights(NamedTuple):
     glut: float = 0.15  # and where holes outnumber the shares to come
     hunger: float = 0.5  # of free GPU that the node's CPU or memory cannot feed
     hunger_ignored: float = 0.03
-    model: float = 0.5  # of free GPU of a kind that constrained requests will use up
+    model: float = 1.2  # of free GPU of a kind that constrained requests will use up
     large: float = 0.2  # of room for multi-card requests, by their volume
     scarce: float = 0.3  # of such room where it is running out
     prior: float = 0.5  # imagined requests for the whole of the largest machine
