@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 from slotbus.allocator import drafts
 from slotbus.audit import Evidence, Slack, Span, check
+from slotbus.core.node_messages import are_attachments_behind, is_assignment_behind
 from slotbus.ledger import snapshot
 from slotbus.ledger.table_feed import table_event
 from slotbus.messages import NodeRow, topics
@@ -114,7 +115,10 @@ class SimulatedPool:
         follower, leaders = self.truth.follower, self._leaders()
         ends = {topic: self.log.of(topic)[0].end for topic in (topics.REQUESTS, topics.COMMANDS)}
         is_one = len(leaders) == 1 and leaders[0].state.seq == follower.state.seq
-        return is_one and follower.chain.tip.announced_offsets == ends
+        if not is_one or follower.chain.tip.announced_offsets != ends:
+            return False
+        nodes = leaders[0].state.fleet.nodes.values()
+        return not any(is_assignment_behind(n) or are_attachments_behind(n) for n in nodes)
 
     def _table_agrees(self):
         """By the last record of each node, which is all that compaction leaves to a new reader."""

@@ -41,7 +41,11 @@ def attachments(state: PoolState, node: Node, refusals: Mapping[str, str]) -> Ou
 
 
 def is_assignment_behind(node: Node) -> bool:
-    return node.sighting.assigned < node.version or node.sighting.leases != len(node.slots)
+    if node.sighting.assigned < node.version:
+        return True
+    # A row counts leases, and a gang may have several slots on one node.
+    leases = node.sighting.leases
+    return leases != len(node.slots) and leases != len({name for name, _ in node.slots.values()})
 
 
 def are_attachments_behind(node: Node) -> bool:
