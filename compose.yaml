@@ -11,7 +11,7 @@ x-service: &service
   security_opt: [no-new-privileges]
   depends_on:
     kafka: {condition: service_healthy}
-  environment:
+  environment: &environment
     SLOTBUS_KAFKA: kafka:19092
     SLOTBUS_HEALTH_HOST: 0.0.0.0
     SLOTBUS_HEALTH_PORT: 9400
@@ -69,6 +69,13 @@ services:
     <<: *service
     command: [allocator]
 
+  # The dashboard asks for the token: docker compose exec gateway cat token
+  gateway:
+    <<: *service
+    command: [gateway, --host, 0.0.0.0, --token-file, token, --create-token]
+    ports: ["127.0.0.1:${GATEWAY_PORT:-8780}:8780"]
+    volumes: [gateway:/var/lib/slotbus]
+
   # Two machines with logical GPUs, so that the pool works on any host.
   reporter-1:
     <<: *service
@@ -79,7 +86,40 @@ services:
     command: [reporter, --node, node-2, --resources, "cpus:16;mem:65536;gpus:4"]
     volumes: [reporter-2:/var/lib/slotbus]
 
+  # --profile fleet: simulated machines, from a node list.
+  fleet:
+    <<: *service
+    profiles: [fleet]
+    command: [fleet, /nodes.csv]
+    volumes: ["${FLEET_NODES:-./deploy/fleet.csv}:/nodes.csv:ro"]
+
+  # --profile nvidia: this host and its cards. It confines the jobs that `slotbus run` starts on
+  # the host, in cgroups outside its own, so replacing the container kills none.
+  reporter-nvidia:
+    <<: *service
+    profiles: [nvidia]
+    command: [reporter, --cgroup-parent, /slotbus]
+    user: "0"
+    privileged: true
+    cap_drop: []
+    pid: host
+    cgroup: host
+    uts: host
+    environment:
+      <<: *environment
+      # Not the image's, but root's default, where `slotbus run` looks.
+      SLOTBUS_STATE_DIR: ""
+    volumes:
+      - /sys/fs/cgroup:/sys/fs/cgroup
+      - /var/lib/slotbus/reporters:/var/lib/slotbus/reporters
+      - /etc/passwd:/etc/passwd:ro
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu, utility]}]
+
 volumes:
   kafka:
+  gateway:
   reporter-1:
   reporter-2:

@@ -5,10 +5,11 @@ import os
 import shutil
 import subprocess
 
+import httpx
 import pytest
 
 from slotbus.local_kafka import free_port
-from tests.support import Pool, new_id
+from tests.support import Pool, new_id, wait_for
 
 pytestmark = [pytest.mark.containers, pytest.mark.timeout(900)]
 
@@ -24,6 +25,7 @@ def compose(image, root, port):
     program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
     command = [*program, "--project-name", new_id("slotbus-test")]
     env = os.environ | {"SLOTBUS_IMAGE": image, "KAFKA_PORT": str(port)}
+    env["GATEWAY_PORT"] = str(free_port())
 
     def run(*args):
         done = subprocess.run([*command, *args], cwd=root, env=env, capture_output=True, text=True)
@@ -32,7 +34,7 @@ def compose(image, root, port):
 
     yield run
     print(run("logs", "--tail", "30"))
-    run("down", "--volumes", "--timeout", "2")
+    run("--profile", "fleet", "down", "--volumes", "--timeout", "2")
 
 
 def test_compose_grants_from_outside_and_keeps_the_lease_when_recreated(compose, port):
@@ -49,7 +51,17 @@ def test_compose_grants_from_outside_and_keeps_the_lease_when_recreated(compose,
         held = {slot["node"]: len(slot["devices"]) for slot in grant["slots"]}
         assert held == {"node-1": 4, "node-2": 4}
 
+        token = compose("exec", "-T", "gateway", "cat", "token").strip()
+
         compose("down")
-        compose("up", "--wait", "--no-build")
+        compose("--profile", "fleet", "up", "--wait", "--no-build")
         renewed = pool.json("renew", grant["request_id"], "--token", grant["token"])
         assert renewed["type"] == "renewed"
+
+    url = f"http://{compose('port', 'gateway', '8780').strip()}/api/v1/"
+    with httpx.Client(base_url=url, trust_env=False, timeout=60) as gateway:
+        assert gateway.get("pool").status_code == 401
+        gateway.headers["authorization"] = f"Bearer {token}"
+        wait_for(lambda: gateway.get("pool").json()["nodes"]["alive"] == 34, "the simulated fleet")
+        asked = {"profile": {"gpu": 8}, "constraints": ["gpu.model=H100"]}
+        assert gateway.post("request?hold_s=30", json=asked).json()["type"] == "granted"

@@ -61,10 +61,10 @@ def test_keyboard_alone_searches_and_opens_a_node_and_its_lease(page):
     for _ in range(2):  # focus outlasts a refresh
         page.wait_for_event("response", lambda response: "/map" in response.url)
     page.keyboard.press("Enter")
-    expect(page.locator("h1")).to_have_text("n1")
+    expect(page.locator("main h1")).to_have_text("n1")
     expect(page.locator("tr", has_text="Xid 79")).to_contain_text("Unhealthy")
     page.get_by_role("link", name="notebook").first.press("Enter")
-    expect(page.locator("h1")).to_have_text("notebook")
+    expect(page.locator("main h1")).to_have_text("notebook")
     expect(page.locator("main")).to_contain_text("no work for 2h")
 
 
@@ -83,18 +83,18 @@ def test_names_stay_text_on_every_page(page):
     shown = {"Nodes": ODD_NODE, "Devices": odd_id, "Tenants": ODD_TENANT, "History": odd_id}
     for title, name in (shown | {"Leases": odd_id}).items():
         page.locator("#nav").get_by_text(title).click()
-        expect(page.locator("h1")).to_have_text(title)
+        expect(page.locator("main h1")).to_have_text(title)
         expect(page.locator("main")).to_contain_text(name)
         expect(page.locator("main img, main script, td b")).to_have_count(0)
     for name in (odd_id, ODD_NODE):
         page.get_by_role("link", name=name).first.click()
-        expect(page.locator("h1")).to_have_text(name)
+        expect(page.locator("main h1")).to_have_text(name)
         expect(page.locator("main")).to_contain_text("T4")
 
 
 def test_a_queued_request_says_why_and_the_api_page_needs_no_other_site(page, gateway):
     page.locator("#nav").get_by_text("Queue").click()
-    expect(page.locator("h1")).to_have_text("Queue")
+    expect(page.locator("main h1")).to_have_text("Queue")
     page.get_by_role("link", name="greedy").click()
     expect(page.locator("main")).to_contain_text("raise the tenant's limit of gpu")
     page.goto(f"{gateway.url}/docs")

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from slotbus.gateway.settings import GatewaySettings
 from tests.gateway.serving import BEARER, TOKEN, Gateway
 from tests.support import Pool, wait_for
 from tests.support.brokers import own_broker
@@ -39,6 +40,12 @@ def test_a_taken_port_is_an_error_unless_any_will_do(pool, taken_port):
     assert gateway.get("pool")["leader"] is None
     assert gateway.get("pool")["warnings"]
     assert gateway.process.terminate() == 0
+
+
+def test_a_created_token_is_private_and_is_kept(tmp_path):
+    settings = GatewaySettings(token_file=tmp_path / "token", create_token=True)
+    assert settings.read_token() == settings.read_token() == settings.token_file.read_text().strip()
+    assert settings.token_file.stat().st_mode & 0o777 == 0o600
 
 
 def test_behind_a_proxy_reads_need_the_token_and_silence_loses_no_secret(pool):

@@ -1,3 +1,6 @@
+import contextlib
+import os
+import secrets
 from pathlib import Path
 from typing import Annotated, ClassVar
 
@@ -22,6 +25,7 @@ class GatewaySettings(ServiceSettings):
     or_any_port: bool = Field(False, description="Take a free port if that one is taken")
     token: SecretStr | None = None
     token_file: Path | None = Field(None, description="Comes before `token`")
+    create_token: bool = Field(False, description="If `token_file` does not exist")
     allowed_hosts: Annotated[list[str], NoDecode] = Field([], description="Names it is reached by")
     idle_after_s: float = Field(DEFAULT_IDLE_AFTER_S, gt=0, allow_inf_nan=False)
     answer_timeout_s: float = Field(15, gt=0, le=600, description="For the allocator's answer")
@@ -40,6 +44,8 @@ class GatewaySettings(ServiceSettings):
         return [host_name(host) for host in hosts]
 
     def read_token(self) -> str | None:
+        if self.create_token:
+            _create_token(self.token_file)
         if self.token_file is not None:
             source, token = str(self.token_file), read_text(self.token_file).strip()
         elif self.token is not None:
@@ -52,3 +58,15 @@ class GatewaySettings(ServiceSettings):
                 "`openssl rand -hex 24` makes one"
             )
         return token
+
+
+def _create_token(path: Path | None) -> None:
+    if path is None:
+        raise ConfigError("--create-token needs --token-file")
+    try:
+        with contextlib.suppress(FileExistsError):
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            with os.fdopen(descriptor, "w") as file:
+                file.write(f"{secrets.token_hex(24)}\n")
+    except OSError as error:
+        raise ConfigError(f"cannot create {path}: {error.strerror}") from None

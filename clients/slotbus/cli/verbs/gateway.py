@@ -30,6 +30,9 @@ def gateway(
     token_file: Annotated[
         Path | None, typer.Option(help="Holds the token that writes need (or SLOTBUS_TOKEN).")
     ] = None,
+    create_token: Annotated[
+        bool, typer.Option("--create-token", help="Make that file if it does not exist.")
+    ] = False,
     allow_host: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="A name that it is reached by, as through a proxy."),
@@ -51,6 +54,7 @@ def gateway(
         or_any_port=or_any_port or None,
         host=host,
         token_file=token_file,
+        create_token=create_token or None,
         allowed_hosts=allow_host or None,
         idle_after_s=idle_after_s,
         health_port=health_port,
