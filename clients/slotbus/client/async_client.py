@@ -178,7 +178,8 @@ class AsyncClient:
 
     async def nodes(self) -> list[Node]:
         """The slot table, by name. It needs no allocator, and lags the grants by a moment."""
-        await self._connected()
+        if self._is_closed:
+            raise SlotbusError("the client is closed")
         return await read_nodes(self._bus, self._broker_time_ms)
 
     async def totals(self) -> Totals:
