@@ -17,7 +17,7 @@ from slotbus.runtime.text_files import read_text
 
 _OUR_NAMES = {"cpus": "cpu", "mem": "memory", "gpus": GPU}
 _MEGABYTES = ("mem", "disk", OPENCL_MEMORY)
-_NUMBER = re.compile(r"\+?(\d{1,18}\.?\d*|\.\d+)([eE][+-]?\d)?", re.ASCII)
+_NUMBER = re.compile(r"\+?(\d{1,18}(\.\d*)?|\.\d+)([eE][+-]?\d)?", re.ASCII)
 _ITEM = re.compile(r"([^:=()]+?)\s*(?:\(\s*([^()\s]+)\s*\))?\s*[:=]([^:=]+)")
 # A comma separates items only outside brackets, and before another name.
 _SEPARATOR = re.compile(r";|,(?![^\[\]{}]*[\]}])(?=\s*(?:[A-Za-z]|$))")
@@ -208,6 +208,10 @@ def _json_items(text: str, source: str) -> Iterator[Item]:
         document = json.loads(text)
     except json.JSONDecodeError as error:
         raise ConfigError(f"{_at(source, error.lineno)}: not valid JSON: {error.msg}") from None
+    except (ValueError, RecursionError):
+        raise ConfigError(
+            f"{_at(source, 1)}: the JSON nests too deep or has a huge number"
+        ) from None
     if not isinstance(document, list):
         raise ConfigError(f"{_at(source, 1)}: JSON resources are an array of objects")
     lines = [text.count("\n", 0, found.start()) + 1 for found in re.finditer(r'"name"\s*:', text)]

@@ -87,7 +87,7 @@ def _document(text: str) -> dict[str, Any]:
         raise DriverError(f"not the output of `rocm-smi --json`; it has: {first}")
     try:
         document: dict[str, Any] = json.JSONDecoder(strict=False).raw_decode(text, start.start())[0]
-    except json.JSONDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise DriverError(f"the JSON of rocm-smi is broken or cut short: {error}") from None
     return document
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from slotbus.devices.framework import DriverError
 from slotbus.devices.readings import Reading, whole
 
-_CARD = re.compile(r"GPU(\d+)")
+_CARD = re.compile(r"GPU(\d{1,6})")
 _LINK = re.compile(r"NV\d+|PIX|PXB|PHB|NODE|SYS")
 _OLD_NAMES = {"SOC": "SYS"}
 
