@@ -1,6 +1,7 @@
 """A ledger that cannot be trusted stops the allocator, which says what to do."""
 
 import asyncio
+import sys
 
 import msgpack
 import pytest
@@ -83,3 +84,31 @@ def test_a_node_that_has_seen_beyond_the_ledgers_end_stops_the_leader(pool):
     assert "lost data" in refusal_of(allocator)
     pool.start("allocator", "--accept-data-loss")
     assert pool.wire.request({"gpu": 1})["token"] > 5000
+
+
+WITH_A_BUG = """
+from slotbus.cli.main import main
+from slotbus.core.journal import Journal
+
+enqueue = Journal.enqueue
+
+def enqueue_then_fail(self, asked, *why):
+    answer = enqueue(self, asked, *why)
+    if asked.id == "cursed":
+        raise ZeroDivisionError
+    return answer
+
+Journal.enqueue = enqueue_then_fail
+main()
+"""
+
+
+def test_a_request_that_meets_a_bug_is_refused_and_leaves_no_trace(pool):
+    allocator = pool.spawn([sys.executable, "-c", WITH_A_BUG, "allocator"]).wait_event("leading")
+    earlier = pool.wire.request({"gpu": 1})
+    error = pool.wire.request({"gpu": 1}, "cursed")
+    assert error["type"] == "error" and "a bug" in error["detail"]
+    assert pool.wire.release({"request_id": "cursed"})["reason"] == "unknown_request"
+    assert pool.wire.release(earlier)["reason"] == "withdrawn"
+    assert [letter["request_id"] for letter in pool.wire.records("dead-letters")] == ["cursed"]
+    assert allocator.is_running and "ZeroDivisionError" in allocator.log()

@@ -1,11 +1,13 @@
 """Bad input to a running pool, and its real traffic against the published schemas."""
 
+import asyncio
 import json
 from pathlib import Path
 
 import jsonschema
 import msgpack
 import pytest
+from aiokafka import AIOKafkaProducer
 
 from slotbus.messages.schema import MESSAGES
 from tests.support import new_id, wait_for
@@ -81,6 +83,7 @@ def test_real_traffic_fits_the_published_schemas(live):
         ({"owner": "x" * 20_000}, "the limit is 16,384"),
         ({"node": json.loads("[" * 50 + "]" * 50)}, "nested deeper than 8"),
         ({"reply_partition": -1}, "reply_partition"),
+        ({"constraints": ["gpu.model=T4|<none>"]}, "does not begin with"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -120,6 +123,27 @@ def test_an_invalid_command_gets_its_cause(live):
     assert (error["type"], error["reason"]) == ("error", "invalid")
     assert "did you mean 'node'" in error["detail"]
     assert_it_goes_on(live)
+
+
+def test_an_absurd_quota_gets_its_cause(live):
+    error = live.wire.command("quota", tenant="vast", limit={"gpu": "1e400"})
+    assert "gpu: the limit is" in error["detail"]
+    assert_it_goes_on(live)
+
+
+def test_a_transactions_marker_does_not_stall_expiry(live):
+    request_id = new_id()
+    body = {"v": 1, "type": "request", "request_id": request_id, "profile": {}, "ttl_s": 1}
+
+    async def send_in_a_transaction():
+        async with (
+            AIOKafkaProducer(bootstrap_servers=live.kafka, transactional_id=request_id) as producer,
+            producer.transaction(),
+        ):
+            await producer.send(f"{live.prefix}.requests", msgpack.packb(body))
+
+    asyncio.run(asyncio.wait_for(send_in_a_transaction(), 60))
+    assert live.wire.wait_answer(request_id, "ended")["reason"] == "expired"
 
 
 def test_an_invalid_heartbeat_goes_to_dead_letters(live):

@@ -68,6 +68,8 @@ def kafka_container(network=None):
         "controller.listener.names": "CONTROLLER",
         "controller.quorum.voters": "1@localhost:9093",
         "offsets.topic.replication.factor": 1,
+        "transaction.state.log.replication.factor": 1,
+        "transaction.state.log.min.isr": 1,
         "log.dirs": "/var/lib/kafka/data",
     }
     container = DockerContainer(KAFKA_IMAGE)

@@ -77,6 +77,12 @@ class Reader:
             elif time.monotonic() - advanced_at > DEADLINE_S:
                 raise BusError(f"Kafka at {self._settings.kafka} stalled while {self._doing()}")
 
+    async def pass_markers(self) -> None:
+        """Move `positions` past transactions' markers, which have offsets but are no records."""
+        if (consumer := self._consumer) is not None:
+            for partition, name in self._names.items():
+                self.positions[name] = await consumer.position(partition)
+
     def has_read(self, ends: Mapping[Partition, int]) -> bool:
         return all(self.positions[partition] >= end for partition, end in ends.items())
 

@@ -21,6 +21,7 @@ DEFAULT_PROPERTIES: Mapping[str, object] = {
     "group.initial.rebalance.delay.ms": 0,
     "group.min.session.timeout.ms": 1000,
     "offsets.topic.num.partitions": 1,
+    "transaction.state.log.num.partitions": 1,
     "log.cleaner.dedupe.buffer.size": 16 * MIB,
     "log.index.size.max.bytes": MIB,
     "log.segment.delete.delay.ms": 5000,
@@ -102,6 +103,8 @@ class BrokerConfig:
             "controller.listener.names": self.controller.name,
             "controller.quorum.voters": ",".join(f"{n}@{x.advertised}" for n, x in voters.items()),
             "offsets.topic.replication.factor": min(3, len(voters)),
+            "transaction.state.log.replication.factor": min(3, len(voters)),
+            "transaction.state.log.min.isr": min(2, len(voters)),
             **self.properties,
         }
         return "".join(f"{key}={_escape(value)}\n" for key, value in settings.items())

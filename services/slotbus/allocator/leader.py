@@ -1,7 +1,7 @@
 """What only the leader does: feeding inputs and time to the core."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from slotbus.allocator.drafts import Draft, Drafts
@@ -33,6 +33,11 @@ INPUTS = (topics.COMMANDS, topics.REQUESTS)
 _INPUTS_PER_TURN = 250
 _MOST_DRAFTS = 3
 _NEVER = float("-inf")
+_FAULTY = "the allocator failed on this message, which is a bug; its log has the cause"
+
+
+class InputFaultError(Exception):
+    """The core raised on the input at this topic and offset, and may be half changed: drop it."""
 
 
 class Leader:
@@ -42,6 +47,7 @@ class Leader:
         clock: Clock,
         partition_counts: Mapping[str, int],
         pool_settings: Mapping[str, Any],
+        faulty_inputs: Collection[tuple[str, int]] = (),
     ) -> None:
         tip = follower.chain.tip
         self.core = Core(follower.state, clock)
@@ -57,6 +63,7 @@ class Leader:
         self._node_updates = NodeUpdates(self.core, partition_counts)
         self._next_ends: tuple[Offsets, float] | None = None
         self._read_until = _NEVER
+        self._faulty_inputs = faulty_inputs
 
         self.core.announce_again(d for batch in follower.unannounced for d in batch["decisions"])
         follower.unannounced.clear()
@@ -72,6 +79,11 @@ class Leader:
 
     def on_inputs(self, topic: str, records: Iterable[Record]) -> None:
         self.inputs.extend((topic, record) for record in records)
+
+    def on_read_to(self, topic: str, position: int) -> None:
+        """Every record below `position` has been given, though the last offsets may hold none."""
+        if position > self.handled[topic] and all(other != topic for other, _ in self.inputs):
+            self.handled[topic] = position
 
     def on_input_ends(self, ends: Offsets, asked_at: float) -> None:
         """`ends` were fetched no earlier than `asked_at`."""
@@ -150,6 +162,8 @@ class Leader:
         """False if those that wait must be served first."""
         is_decided = record.offset < self.decided[topic]
         try:
+            if self._faulty_inputs and (topic, record.offset) in self._faulty_inputs:
+                raise MessageError(_FAULTY)
             if topic == topics.COMMANDS:
                 command = self._addressable(decode_command(record.value))
             else:
@@ -157,13 +171,15 @@ class Leader:
         except MessageError as error:
             self._refuse(topic, record, error)
             return True
-        if topic == topics.COMMANDS:
-            if not is_decided:  # else its answer is in the ledger
-                self.core.on_command(command)
-        elif isinstance(message, Request) and not self.core.settle():
+        if topic == topics.REQUESTS and isinstance(message, Request) and not self.core.settle():
             return False
-        else:
-            self.core.on_message(message, decided=is_decided)
+        try:
+            if topic == topics.REQUESTS:
+                self.core.on_message(message, decided=is_decided)
+            elif not is_decided:  # else its answer is in the ledger
+                self.core.on_command(command)
+        except Exception as error:
+            raise InputFaultError(topic, record.offset) from error
         return True
 
     def _addressable(self, message: Addressed) -> Addressed:

@@ -68,6 +68,9 @@ class Leading:
                 continue
             for (topic, _), records in polled.items():
                 leader.on_inputs(topic, records)
+            await reader.pass_markers()
+            for (topic, _), position in reader.positions.items():
+                leader.on_read_to(topic, position)
             self.may_decide.set()
             await self._until_inputs_below(_MOST_WAITING_INPUTS)
 

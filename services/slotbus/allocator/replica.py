@@ -45,6 +45,7 @@ class ReplicaConfig:
     uniform: Callable[[float, float], float]
     pool_settings: Mapping[str, Any] = field(default_factory=dict)
     accept_data_loss: bool = False
+    faulty_inputs: set[tuple[str, int]] = field(default_factory=set)  # outlives each state
 
 
 class Write(NamedTuple):
@@ -210,7 +211,11 @@ class Replica:
     def _take_over(self, now: float) -> Leader:
         config = self._config
         leader = Leader(
-            self.follower, self.clock(now), config.partition_counts, config.pool_settings
+            self.follower,
+            self.clock(now),
+            config.partition_counts,
+            config.pool_settings,
+            config.faulty_inputs,
         )
         seq, node = self.newest_heard_of()
         if seq > self.state.seq:

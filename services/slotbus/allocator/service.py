@@ -9,7 +9,7 @@ import socket
 import time
 
 from slotbus.allocator.appender import Appender
-from slotbus.allocator.leader import Leader
+from slotbus.allocator.leader import InputFaultError, Leader
 from slotbus.allocator.leading import Leading
 from slotbus.allocator.metrics import Metrics
 from slotbus.allocator.replica import DeposedError, Replica, ReplicaConfig
@@ -56,6 +56,11 @@ async def serve(bus_settings: BusSettings, settings: AllocatorSettings, vitals: 
                 log.warning("deposed", by=str(cause))
             elif isinstance(cause, OffsetGoneError):
                 log.warning("the ledger moved on; loading it again", cause=str(cause))
+            elif isinstance(cause, InputFaultError):
+                # Stopping would only hand the same record to the next leader.
+                topic, offset = cause.args
+                log.error("failed on an input", topic=topic, offset=offset, exc_info=cause)
+                config.faulty_inputs.add((topic, offset))
             else:
                 raise
         finally:
