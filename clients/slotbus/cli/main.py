@@ -5,13 +5,36 @@ import logging
 import os
 import pkgutil
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from slotbus.cli import options, verbs
 from slotbus.cli.output import print_error
 from slotbus.runtime.errors import SlotbusError
+
+
+class _Verbs(TyperGroup):
+    """Lists the verbs as plain text, since loading typer's panels doubles the time of --help."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        self.rich_markup_mode, markup = None, self.rich_markup_mode
+        super().format_help(ctx, formatter)
+        self.rich_markup_mode = markup
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        panels: dict[str, list[tuple[str, str]]] = {panel: [] for panel in options.PANELS}
+        for name, verb in self.commands.items():
+            if not verb.hidden:
+                summary = (verb.help or "").partition("\n\n")[0]
+                panel = getattr(verb, "rich_help_panel", None)
+                panels.setdefault(panel if isinstance(panel, str) else "Other", []).append(
+                    (name, summary)
+                )
+        for panel, rows in panels.items():
+            with formatter.section(panel):
+                formatter.write_dl(rows)
 
 
 def _show_version(wanted: bool) -> None:
@@ -40,6 +63,7 @@ def _before_any_verb(
 def build_app() -> typer.Typer:
     app = typer.Typer(
         name="slotbus",
+        cls=_Verbs,
         callback=_before_any_verb,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

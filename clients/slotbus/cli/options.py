@@ -14,6 +14,7 @@ USE = "Use slots"
 LOOK = "Look"
 OPERATE = "Operate"
 CHECK = "Plan, measure and check"
+PANELS = (START, USE, LOOK, OPERATE, CHECK)
 
 EXIT_ERROR = 1
 EXIT_USAGE = 2

@@ -1,0 +1,18 @@
+"""`--help` names every verb, and is quick because it loads little."""
+
+from tests.support import run_slotbus
+
+VERBS = """
+    demo up kafka reporter table allocator fleet discover request renew release run exec nodes
+    leases queue explain history cordon uncordon drain revoke forget quota simulate audit doctor
+"""
+HEAVY = {"aiohttp", "aiokafka", "faust", "numpy", "pydantic", "rich", "structlog"}
+
+
+def test_help_lists_the_verbs_and_loads_no_heavy_library():
+    shown = run_slotbus("--help", env={"PYTHONPROFILEIMPORTTIME": "1"})
+    listed = {line.split()[0] for line in shown.stdout.splitlines() if line.startswith("  ")}
+    loaded = {line.rpartition("|")[2].strip() for line in shown.stderr.splitlines()}
+    assert listed >= set(VERBS.split())
+    assert "typer" in loaded
+    assert not loaded & HEAVY
