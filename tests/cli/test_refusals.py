@@ -17,6 +17,7 @@ from slotbus.local_kafka import free_port
         ("request --gpu 1 --default-slot", "cannot go with amounts"),
         ("request --gpu 1 --wait soon", "is not a time"),
         ("request --gpu 1 --constraint rack=", "needs a value"),
+        ("allocator --history 100", "needs a unit"),
         ("renew job", "give the token"),
         ("release job 1 --token 2", "two different tokens"),
         ("pool polcy=spread", "did you mean 'policy'"),

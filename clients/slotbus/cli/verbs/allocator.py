@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from slotbus.cli import options
+from slotbus.cli.request_options import size_option
 
 app = typer.Typer()
 
@@ -19,7 +20,7 @@ def allocator(
         bool | None, typer.Option(help="Likewise: requests must name a tenant.")
     ] = None,
     history: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="How much ledger to keep (default 1g).")
+        int | None, size_option("--history", "How much ledger to keep (default 1g).")
     ] = None,
     accept_data_loss: Annotated[
         bool,
