@@ -143,3 +143,8 @@ def test_a_listing_of_another_slot_starts_nothing(book, other):
     refusal = RefusedStart(ask="a", detail="no")
     assert book.handle(nothing_listed(3, [refusal]), 2) == [Refuse("a", "no")]
     assert "starting" not in states(book)
+
+
+def test_an_owner_may_be_named_by_uid_as_the_allocator_allows(book):
+    book.handle(ask("a"), 0)
+    assert [type(action) for action in book.handle(listing(5, owner="1000"), 0)] == [Launch]

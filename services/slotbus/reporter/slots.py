@@ -248,7 +248,7 @@ def _matches(asked: Asked, slot: Slot) -> bool:
 
 def _refusal(asked: Asked, slot: Slot) -> str | None:
     lease, owner = slot.attachment.request_id, slot.attachment.owner
-    if asked.uid != 0 and owner not in (None, asked.user):
+    if asked.uid != 0 and owner not in (None, asked.user, str(asked.uid)):
         return f"lease {lease} belongs to {owner}, not to {asked.user}"
     if slot.phase not in ("unclaimed", "running"):
         return f"lease {lease} is over on this machine: {slot.detail or 'its command has exited'}"
