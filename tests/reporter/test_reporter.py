@@ -1,7 +1,9 @@
 """The reporter as a service: heartbeats, identity, the state folder and the socket."""
 
+import asyncio
 import json
 import os
+import shutil
 import signal
 import socket
 from pathlib import Path
@@ -10,8 +12,9 @@ import msgpack
 import pytest
 
 from slotbus.isolation.processes import Process, boot_id
-from slotbus.messages import Heartbeat
-from slotbus.reporter.state_folder import StateFolder
+from slotbus.messages import Heartbeat, local
+from slotbus.reporter.socket_server import SocketServer
+from slotbus.reporter.state_folder import State, StateFolder
 from slotbus.runtime.errors import ConfigError
 from tests.isolation.machine import AS_NOBODY, NOBODY, needs_root
 from tests.support import SLOTBUS, wait_for
@@ -96,6 +99,39 @@ def test_a_newer_state_is_refused_and_a_damaged_one_set_aside(tmp_path):
     assert (tmp_path / "state.damaged").read_bytes() == torn
 
 
+@needs_root
+def test_another_users_state_names_no_process_for_root_to_kill(tmp_path):
+    os.chown(shutil.copy(FORMAT_1, tmp_path), NOBODY, NOBODY)
+    with pytest.raises(ConfigError, match=f"belongs to uid {NOBODY}"):
+        StateFolder(tmp_path).load()
+
+
+def test_saving_writes_through_no_link_and_others_cannot_open_the_folder(tmp_path):
+    folder, other = StateFolder(tmp_path / "state"), tmp_path / "other"
+    other.write_text("kept")
+    (folder.path / "state.json.new").hardlink_to(other)
+    assert folder.save(State.model_validate_json(FORMAT_1.read_text()))
+    assert other.read_text() == "kept"
+    assert folder.path.stat().st_mode & 0o077 == 0o011
+
+
+def test_a_caller_with_many_calls_does_not_hold_up_another(module_pool):
+    served = []
+
+    async def serve(eager, other):
+        server = SocketServer(module_pool.dir, lambda c, _: served.append(c), lambda _: None)
+        await server.listen()
+        for line, count in ((eager, 200), (other, 1)):
+            line.connect(str(module_pool.dir / "reporter.sock"))
+            line.sendall(local.frame(local.Hello()) * count)
+        await asyncio.to_thread(wait_for, lambda: len(served) == 201, "every call")
+        server.close()
+
+    with socket.socket(socket.AF_UNIX) as eager, socket.socket(socket.AF_UNIX) as other:
+        asyncio.run(serve(eager, other))
+    assert len(set(served[:10])) == 2
+
+
 def test_the_socket_answers_bad_calls_and_goes_on(module_pool):
     reporter = module_pool.start_reporter("asked")
     start = {"type": "start", "ask": "a", "request_id": "job"}
@@ -103,6 +139,7 @@ def test_the_socket_answers_bad_calls_and_goes_on(module_pool):
         (b"\xc1", "not one whole msgpack value"),
         (bytes(10_000), "the limit is 8,192"),
         ({"type": "start"}, "ask is missing"),
+        (start | {"ask": "a" * 65}, "ask: "),
         (start | {"child": reporter.pid + 2**22}, "has ended"),
         (start | {"child": os.getpid()}, "not the caller's own child"),
         (start | {"resume": "main", "token": 1, "slot": 0}, "does not know this job"),

@@ -26,7 +26,7 @@ def default_folders(prefix: str) -> list[Path]:
     found: list[Path] = []
     for root in _roots(prefix):
         with contextlib.suppress(OSError):
-            found += sorted(path.parent for path in root.glob(f"*/{SOCKET_NAME}"))
+            found += sorted(f for f in root.iterdir() if os.access(f / SOCKET_NAME, os.F_OK))
     return found
 
 

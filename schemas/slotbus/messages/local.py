@@ -29,7 +29,8 @@ class Start(Message):
     """
 
     type: Literal["start"] = "start"
-    ask: Name = Field(description="Random; names this attempt in later calls")
+    # Short, so that a heartbeat has room for every ask that a machine may have.
+    ask: str = Field(pattern="^[!-~]{1,64}$", description="Random; names this attempt later")
     request_id: RequestId
     token: Counter | None = None
     slot: Counter | None = Field(None, description="None asks for the lease's first on this node")

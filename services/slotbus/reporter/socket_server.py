@@ -3,8 +3,11 @@
 import asyncio
 import collections
 import contextlib
+import errno
+import os
 import pwd
 import socket
+import stat
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -58,7 +61,7 @@ class SocketServer:
             path.unlink(missing_ok=True)
             with socket_address(self._folder) as address:
                 listener.bind(address)
-            path.chmod(0o666)
+            _open_to_all(path)
         except OSError as error:
             listener.close()
             problem = f"cannot listen on {path} ({error.strerror})"
@@ -87,6 +90,7 @@ class SocketServer:
                 raw = await reader.readexactly(local.frame_length(header, local.MAX_CALL_BYTES))
                 self._on_call(caller, local.decode_call(raw))
                 await writer.drain()
+                await asyncio.sleep(0)  # calls that are already buffered must not stop heartbeats
         except MessageError as error:
             caller.send(local.Refused(detail=str(error)))
         except (asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
@@ -95,6 +99,17 @@ class SocketServer:
             self._connections[caller.uid] -= 1
             self._on_hang_up(caller)
             writer.close()
+
+
+def _open_to_all(path: Path) -> None:
+    """A plain chmod would follow a link that the folder's owner had just put there."""
+    descriptor = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+    try:
+        if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+            raise OSError(errno.ENOTSOCK, "it was replaced")
+        Path(f"/proc/self/fd/{descriptor}").chmod(0o666)
+    finally:
+        os.close(descriptor)
 
 
 def _identify(writer: asyncio.StreamWriter) -> Caller:

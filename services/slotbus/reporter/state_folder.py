@@ -64,7 +64,8 @@ class StateFolder:
         """Why the last save failed."""
         self._saved: bytes | None = None
         try:
-            _make_public(self.path)
+            # Whoever can open the folder can take its lock, so others may only pass through.
+            _make_public(self.path, 0o711)
             self._descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
             self._lock()
         except OSError as error:
@@ -84,13 +85,14 @@ class StateFolder:
     def load(self) -> State | None:
         file = self.path / STATE_NAME
         try:
-            raw = file.read_bytes()
+            with file.open("rb") as opened:
+                raw, owner = opened.read(), os.fstat(opened.fileno()).st_uid
         except FileNotFoundError:
             return None
         except OSError as error:
             raise ConfigError(f"cannot read {file}: {error.strerror}") from None
         try:
-            return State.model_validate_json(raw)
+            state = State.model_validate_json(raw)
         except ValidationError as error:
             if (found := _format_of(raw)) > FORMAT:
                 raise ConfigError(
@@ -101,6 +103,13 @@ class StateFolder:
             with contextlib.suppress(OSError):
                 file.replace(file.with_suffix(".damaged"))
             return None
+        if state.slots and owner not in (0, os.geteuid()):
+            # It names the processes and cgroups that this reporter would kill.
+            raise ConfigError(
+                f"{file} lists jobs and belongs to uid {owner}; run the reporter as that user "
+                "until they end, or use another --state-dir"
+            )
+        return state
 
     def save(self, state: State, *, force: bool = False) -> bool:
         """Whether the state is on disk. If it is not, the last that was saved is still whole."""
@@ -122,9 +131,11 @@ class StateFolder:
 
     def _write(self, raw: bytes) -> None:
         def opener(name: str, flags: int) -> int:
-            return os.open(name, flags | os.O_NOFOLLOW, 0o600, dir_fd=folder)
+            return os.open(name, flags | os.O_EXCL, 0o600, dir_fd=folder)
 
         folder, draft = self._descriptor, f"{STATE_NAME}.new"
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(draft, dir_fd=folder)  # what lies there may be a link, or another user's
         with open(draft, "wb", opener=opener) as file:
             file.write(raw)
             file.flush()
@@ -144,12 +155,12 @@ class StateFolder:
                 time.sleep(0.1)  # one that was just told to stop may still be saying farewell
 
 
-def _make_public(folder: Path) -> None:
+def _make_public(folder: Path, mode: int = 0o755) -> None:
     """Whatever the umask, other users must be able to reach the socket."""
     if not folder.exists():
         _make_public(folder.parent)
         folder.mkdir(exist_ok=True)
-        folder.chmod(0o755)
+        folder.chmod(mode)
 
 
 def _format_of(raw: bytes) -> int:
