@@ -9,7 +9,7 @@ from slotbus.devices.readings import OPENCL_MEMORY, OPENCL_UNITS, Reading
 from slotbus.devices.usage import Use
 from slotbus.messages import Device, Inventory, limits
 from slotbus.messages.codec import describe
-from slotbus.messages.fields import read_profile
+from slotbus.messages.fields import check_node_amounts, read_profile
 from slotbus.resources import GPU, UNIT, ResourceProfile
 
 
@@ -41,9 +41,10 @@ def build_inventory(
             for name, units in (capacity or {resource: UNIT * reading.counts}).items():
                 total[name] = total.get(name, 0) + units
     reserved = _reserved(spec, total)
+    # Read as the table will read it, so that a profile beyond the limits fails here.
+    check_node_amounts(profile := read_profile(ResourceProfile.from_units(total).to_wire()))
     return Inventory(
-        # Read as the table will read it, so that a profile beyond the limits fails here.
-        total=read_profile(ResourceProfile.from_units(total).to_wire()),
+        total=profile,
         default_slot=_default_slot(spec, total, reserved, set(offered)),
         reserved={role: ResourceProfile.from_units(units) for role, units in reserved.items()},
         pools=[pool for pools in spec.pools.values() for pool in pools],

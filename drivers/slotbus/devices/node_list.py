@@ -33,7 +33,7 @@ def read_node_list(path: Path) -> dict[str, Inventory]:
 
 def _inventory(name: str, row: Row) -> Inventory:
     cpu = Decimal(row.integer_at_most("cpu_milli", limits.MAX_CPU * 1000)) / 1000
-    memory = row.integer_at_most("memory_mib", limits.MAX_SIZE_BYTES // _MIB) * _MIB
+    memory = row.integer_at_most("memory_mib", limits.MAX_NODE_BYTES // _MIB) * _MIB
     cards = row.integer_at_most("gpu", limits.MAX_DEVICES_PER_NODE, default=0)
     model = _name(row, "model") or None
     stem = name if len(name) <= 100 else hashlib.sha256(name.encode()).hexdigest()[:32]

@@ -32,6 +32,7 @@ _MISSPELT = {
     "memery": "memory",
     "gpus": GPU,
 }
+_MOST = {"cpu": limits.MAX_CPU, GPU: limits.MAX_DEVICES_PER_NODE}
 _SCALAR = {"type": ["number", "string"]}
 _SIZE = {"type": ["integer", "string"], "description": "Bytes, or text with a unit such as 16g"}
 _PROFILE_MAP = {
@@ -51,6 +52,17 @@ def read_requested_profile(value: object) -> ResourceProfile:
     """A profile as a client may ask for it: within the limits, and no likely slip."""
     wire = value.to_wire() if isinstance(value, ResourceProfile) else value
     return _requested_profile(_cache_key(wire))
+
+
+def check_node_amounts(profile: ResourceProfile) -> None:
+    """The table takes no node that has more, so that sums over a fleet stay in range."""
+    if len(profile.units) > limits.MAX_PROFILE_FIELDS:
+        raise ResourceError(f"more than {limits.MAX_PROFILE_FIELDS} resources")
+    for name, count in profile.units.items():
+        is_size = name in SIZE_FIELDS
+        most = limits.MAX_NODE_BYTES if is_size else _MOST.get(name, limits.MAX_AMOUNT)
+        if count > (most if is_size else most * UNIT):
+            raise ResourceError(f"{name}: the limit for one node is {most:,}")
 
 
 def _cache_key(wire: object) -> bytes:
@@ -105,7 +117,7 @@ def _check_spelling(name: str) -> None:
 
 
 def _check_plausible(name: str, units: int) -> None:
-    most = {"cpu": limits.MAX_CPU, GPU: limits.MAX_DEVICES_PER_NODE}.get(name, limits.MAX_AMOUNT)
+    most = _MOST.get(name, limits.MAX_AMOUNT)
     if name in SIZE_FIELDS:
         if units > limits.MAX_SIZE_BYTES:
             raise ResourceError(f"{name}: the limit is {limits.MAX_SIZE_BYTES:,} bytes")

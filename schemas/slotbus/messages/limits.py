@@ -24,6 +24,7 @@ MAX_CONSTRAINTS = 16
 MAX_COUNT = 1024
 # Devices, ports and set items that one lease names, over all its slots.
 MAX_NAMED_PER_LEASE = 8192
+MAX_NODE_BYTES = 2**50
 MAX_DEVICES_PER_NODE = 1024
 MAX_SLOTS_PER_NODE = 2000
 MAX_ATTRIBUTES = 256

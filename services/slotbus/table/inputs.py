@@ -4,15 +4,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from slotbus.messages import Assignment, Heartbeat, MessageError, NodeRow, limits, pack, unpack
+from slotbus.messages.fields import check_node_amounts
 from slotbus.messages.table import SavedNode
-from slotbus.resources import GPU, SIZE_FIELDS, UNIT, ResourceError, ResourceProfile
+from slotbus.resources import ResourceError, ResourceProfile
 
 # Together these leave a row, and the changelog record around it, room in one Kafka record.
 MAX_HEARTBEAT_BYTES = limits.MAX_RECORD_BYTES // 2
 MAX_CORDONS_BYTES = limits.MAX_RECORD_BYTES // 5
-MAX_NODE_BYTES = 2**50
 
-_MOST = {"cpu": limits.MAX_CPU, GPU: limits.MAX_DEVICES_PER_NODE}
 _SHOWN = {"reporter", "incarnation", "applied", "inventory", "slots", "usage"}
 
 
@@ -118,11 +117,7 @@ class Booking(NamedTuple):
 
 
 def _check_plausible(field: str, profile: ResourceProfile) -> None:
-    units = profile.units
-    if len(units) > limits.MAX_PROFILE_FIELDS:
-        raise MessageError(f"{field}: more than {limits.MAX_PROFILE_FIELDS} resources")
-    for name, count in units.items():
-        is_size = name in SIZE_FIELDS
-        most = MAX_NODE_BYTES if is_size else _MOST.get(name, limits.MAX_AMOUNT)
-        if count > (most if is_size else most * UNIT):
-            raise MessageError(f"{field}: {name}: the limit for one node is {most:,}")
+    try:
+        check_node_amounts(profile)
+    except ResourceError as error:
+        raise MessageError(f"{field}: {error}") from None
