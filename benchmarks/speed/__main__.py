@@ -1,0 +1,115 @@
+"""Every figure of docs/performance.md in one run, inside a loopback-only network namespace.
+
+python -m benchmarks.speed --peers FOLDER --openb FOLDER --out FOLDER
+"""
+
+import argparse
+import json
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Collection
+from importlib.metadata import version
+from pathlib import Path
+
+import psutil
+
+from benchmarks.speed import pools, report
+from benchmarks.speed.namespace import enter_loopback_only, packets_without_route
+from slotbus.bench.run import Brokers, Plan, local_brokers, run_until_signalled
+from slotbus.bench.session import Figures
+from slotbus.local_kafka.jars import fetch_jars, pinned_jars
+
+# With the size of each one's burst. They slow as it grows, so a small one favours them.
+PEERS = {"kube_scheduler": 2000, "ray_groups": 1000, "slurm_controller": 400}
+POOLS = ("small", "mixed", "floor", "standard", "large", "busy")
+_KEPT_VARIABLES = ("HOME", "XDG_CACHE_HOME", "JAVA_HOME", "TMPDIR")
+
+
+async def measure_pools(
+    brokers: Brokers, arguments: argparse.Namespace, keep: Callable[[str, Figures], None]
+) -> None:
+    nodes, seconds = arguments.nodes, arguments.seconds
+    usual = Plan(seconds, warm_up_s=seconds / 2, rounds=5, rate=nodes)
+    brief = usual._replace(seconds=seconds / 2, rounds=3)
+    queues = [nodes // 10, nodes, nodes * 10, nodes * 100]
+    # The first two also warm up the broker for those that are compared most closely.
+    parts = {
+        "small": lambda: pools.small(brokers, brief._replace(warm_up_s=3 * seconds), nodes // 10),
+        "mixed": lambda: pools.mixed(brokers, brief, arguments.openb),
+        "floor": lambda: pools.floor(brokers, usual, nodes * 8),
+        "standard": lambda: pools.standard(brokers, usual, nodes, queues),
+        "large": lambda: pools.large(brokers, usual._replace(rounds=1), nodes * 10),
+        "busy": lambda: pools.busy(brokers, usual._replace(seconds=2 * seconds), nodes * 10),
+    }
+    for name in (name for name in POOLS if name in arguments.only):
+        pools.say(f"== {name}")
+        keep(name, await parts[name]())
+
+
+def measure_peer(name: str, arguments: argparse.Namespace) -> Figures:
+    """Each driver makes a namespace of its own as well."""
+    pools.say(f"== {name}")
+    python = arguments.peers / "ray/bin/python" if name == "ray_groups" else sys.executable
+    sizes = {"nodes": arguments.nodes, "burst": PEERS[name] * arguments.nodes // 1000}
+    flags = [f"--{flag}={value}" for flag, value in sizes.items()]
+    command = [python, "-m", f"{__package__}.peers.{name}", arguments.peers, *flags]
+    said = subprocess.check_output([*command, f"--seconds={arguments.seconds * 0.7}"], text=True)
+    return json.loads(said.splitlines()[-1])
+
+
+def machine() -> Figures:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = (line.split(": ", 1)[1] for line in lines if line.startswith("model name"))
+    return {
+        "cpu": next(models, platform.machine()),
+        "cores": os.cpu_count(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30),
+        "python": platform.python_version(),
+        "slotbus": version("slotbus"),
+        "kafka": next(jar.version for jar in pinned_jars() if jar.artifact == "kafka-clients"),
+        "load_before": round(os.getloadavg()[0], 2),
+    }
+
+
+def read_arguments(parts: Collection[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
+    parser.add_argument("--peers", type=Path, help="the folder that install-peers.sh filled")
+    parser.add_argument("--openb", type=Path, help="the folder of openb's node and pod lists")
+    parser.add_argument("--out", type=Path, required=True, help="for the figures, table and plot")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="no table then")
+    parser.add_argument("--nodes", type=int, default=1000, help="every size scales with it")
+    parser.add_argument("--seconds", type=float, default=6, help="of one measurement")
+    arguments = parser.parse_args()
+    if arguments.peers is None and PEERS.keys() & arguments.only:
+        parser.error("--peers is needed")
+    if arguments.openb is None and "mixed" in arguments.only:
+        parser.error("--openb is needed")
+    return arguments
+
+
+def main() -> None:
+    arguments = read_arguments(parts := [*PEERS, *POOLS])
+    fetch_jars()  # while there is still a network
+    enter_loopback_only(keep=_KEPT_VARIABLES)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    results = {"machine": machine()}
+
+    def keep(name: str, figures: Figures) -> None:
+        results[name] = figures
+        (arguments.out / "speed.json").write_text(json.dumps(results, indent=1) + "\n")
+
+    for name in (name for name in PEERS if name in arguments.only):
+        keep(name, measure_peer(name, arguments))
+    if set(POOLS) & set(arguments.only):
+        with tempfile.TemporaryDirectory() as folder, local_brokers(Path(folder)) as brokers:
+            run_until_signalled(measure_pools(brokers, arguments, keep))
+    keep("network", {"packets_without_route": packets_without_route()})
+    if set(arguments.only) == set(parts):
+        report.write(arguments.out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Measuring a pool: real services, real Kafka, and a client that does little but count."""
