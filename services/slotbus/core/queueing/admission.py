@@ -23,7 +23,7 @@ Slots = tuple[Slot, ...]
 
 class Refusal(NamedTuple):
     kind: Literal["no_room", "over_quota", "nothing_to_borrow", "kept", "behind"]
-    other: Waiting | None = None  # whom the room is kept for, or who is ahead
+    other: Waiting | None = None  # whom the room or the quota is kept for, or who is ahead
     claim: Claim | None = None
     taken: Amounts | None = None  # what would put it over its quota
 
@@ -81,6 +81,9 @@ class Admission:
             least = self.outlooks.of(shape).least_taken
         if over_limit(least, headroom):
             return Refusal("over_quota", taken=least)
+        holder = self.reservations.quota_holder(asker.terms, asker.wall, asker.request_id)
+        if over_limit(least, headroom := self.reservations.left_beside(holder, headroom)):
+            return Refusal("over_quota", holder, taken=least)
         outcome = self._place(asker, ())
         if isinstance(outcome, Refusal) or not over_limit(taken := taken_by(outcome), headroom):
             return outcome
@@ -92,7 +95,7 @@ class Admission:
                 costly.add(node)
         outcome = self._place(asker, costly)
         if isinstance(outcome, Refusal) or over_limit(taken_by(outcome), headroom):
-            return Refusal("over_quota", taken=taken)
+            return Refusal("over_quota", holder, taken=taken)
         return outcome
 
     def _place(

@@ -32,6 +32,7 @@ from slotbus.core.slots import Slot
 from slotbus.core.state import PoolState
 
 _FEW = 8
+_MANY_AWAKE = 256  # as after a takeover, or a change of a quota
 _RECHECK_PROMISES_S = 1.0
 
 
@@ -62,8 +63,10 @@ class Dispatch:
                 self._rest(wall)
                 outcome = admission.admit(oldest.terms, wall, oldest.id)
                 return None if isinstance(outcome, Refusal) else Start(oldest, outcome)
+        if np.count_nonzero(awake := self._table.flags(AWAKE)) > _MANY_AWAKE:
+            awake &= self._table.fitting(admission.outlooks.survey.most_free())
         nodes = [node for node in self._gained if node.closure is None]
-        wanted = self._table.flags(AWAKE) | self._fitting(map(free_on, nodes), nodes)
+        wanted = awake | self._fitting(map(free_on, nodes), nodes)
         if wanted.any() and (start := self._start_wanted(wanted, nodes, wall)):
             return start
         self._rest(wall)
@@ -113,6 +116,9 @@ class Dispatch:
                 return outcome
             is_over = outcome.kind == "over_quota"
             current.over[lane.place], table.flags(AWAKE)[lane.place] = is_over, is_over
+            if is_over and outcome.other is not None:
+                self._was_kept = True
+                self._narrow_to_quota(current, outcome.other)
             if outcome.claim is not None:
                 self._was_kept = True
                 if not has_narrowed and current.mask.any():
@@ -163,6 +169,17 @@ class Dispatch:
         self._narrow_to_spare(current, claim)
         self._was_kept |= bool(np.count_nonzero(current.mask) < before)
         return True
+
+    def _narrow_to_quota(self, current: "_Round", holder: Waiting) -> None:
+        """Drop at once the lanes that need the part of their quota that is kept for `holder`."""
+        table, admission = self._table, self._admission
+        left = admission.reservations.left_beside(holder, admission.headroom(holder.terms, None))
+        held = current.mask & table.of_tenant(holder.terms.tenant)
+        held &= ~table.within([left] * len(table.tenants))
+        if lane := self._state.line.lane_of(holder.terms):
+            held[lane.place] = False
+        table.flags(AWAKE)[:] |= held
+        current.mask[:] &= ~held
 
     def _narrow_to_spare(self, current: "_Round", claim: Claim) -> None:
         """Drop at once the lanes that could only start in room that is kept from them."""

@@ -85,7 +85,8 @@ class Explainer:
     ) -> tuple[str, str, list[str]]:
         tenant, taken = _short(str(terms.tenant)), refusal.taken or {}
         headroom, tenants = self._admission.headroom(terms, promised), self._state.tenants
-        name = over_limit(taken, headroom) or next(iter(headroom))
+        left = self._admission.reservations.left_beside(refusal.other, headroom)
+        name = over_limit(taken, headroom) or over_limit(taken, left) or next(iter(headroom))
         limit, wanted = tenants.limits[terms.tenant][name], taken.get(name, 0)
         held, asked = (show_amount(name, units) for units in (limit - headroom[name], wanted))
         summary = (
@@ -93,7 +94,11 @@ class Explainer:
             f"and this takes {asked}"
         )
         advice = [f"raise the tenant's limit of {name} with `slotbus quota`"]
-        if wanted <= limit:
+        if refusal.other is not None and not over_limit(taken, headroom):
+            whom = _short(refusal.other.id)
+            summary += f", but the rest is kept for {whom}, which has waited longest"
+            advice.insert(0, f"wait for {whom} to start, or withdraw it")
+        elif wanted <= limit:
             advice.insert(0, f"wait for leases of tenant {tenant} to end")
         if tenants.may_borrow(terms.tenant):
             return "over_quota", f"{summary}, with nothing idle to borrow", advice
@@ -144,7 +149,7 @@ def _no_room(shape: Shape, outlook: Outlook, census: Census) -> tuple[str, str, 
             advice.append(f"ask for less {census.nearest[1].resource}")
         if shape.count > 1:
             advice.append("lower count")
-        if "fragmented" in counts or census.is_scattered:
+        if census.is_scattered or (shape.count == 1 and "fragmented" in counts):
             return "fragmented", "enough is free in all, but not together", advice
         what = "it" if shape.count == 1 else f"its {shape.count} slots"
         return "busy", f"there is no room for {what} now", advice

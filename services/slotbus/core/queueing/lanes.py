@@ -123,6 +123,10 @@ class LaneTable:
         """A value for each of `tenants`, spread out to one for each lane."""
         return np.array(values, np.float64)[self.numbers(TENANT).astype(np.intp)]
 
+    def of_tenant(self, tenant: str | None) -> Mask:
+        mask: Mask = self.numbers(TENANT) == self._tenant_numbers.get(tenant, -1)
+        return mask
+
     def within(self, headrooms: Sequence[Amounts]) -> Mask:
         """The lanes that do not ask for more than the headroom of their tenant."""
         mask: Mask = np.ones(len(self.lanes), np.bool_)

@@ -80,6 +80,8 @@ class Preemption:
         """What to preempt so that the request fits, within its quota. Changes nothing."""
         admission = self._admission
         outlook, headroom = admission.outlooks.of(terms.shape), admission.headroom(terms, None)
+        elder = admission.reservations.quota_holder(terms, wall, request_id)
+        headroom = admission.reservations.left_beside(elder, headroom)
         if not outlook.can_start or over_limit(outlook.least_taken, headroom):
             return None
         if not (candidates := self._candidates(terms, wall)):

@@ -18,7 +18,7 @@ import numpy as np
 
 from slotbus.core.leases import Lease, Waiting
 from slotbus.core.node import Node, SlotKey, add_units
-from slotbus.core.queueing.amounts import asked_per_slot, covers, free_on, over_limit
+from slotbus.core.queueing.amounts import Amounts, asked_per_slot, covers, free_on, over_limit
 from slotbus.core.queueing.claims import Claim
 from slotbus.core.queueing.fairness import Fairness
 from slotbus.core.queueing.lanes import AT, NEVER_FITS, SEQ, TENANT, Mask
@@ -38,6 +38,7 @@ from slotbus.core.terms import Terms
 _SHORTEST_ROUND_S = 1.0
 _AFTER_ALL_OTHERS = 1e11
 _MOST_TENANTS_PASSED = 32
+_MOST_LANES_PASSED = 32
 _MOST_NODES_REVISITED = 64
 
 _Departure = tuple[float, int, int, str]  # when it is expected, -token, the slot's place, its node
@@ -59,6 +60,8 @@ class Reservations:
         self._layout = 0
         self._plan: _Plan | None = None
         self._chosen: tuple[tuple[object, ...], Waiting | None] = ((), None)
+        self._quota_basis: tuple[object, ...] = ()
+        self._quota_holders: dict[str | None, Waiting | None] = {}
 
     def holder(self, wall: float) -> Waiting | None:
         """The request that has the reservation or, under `fifo`, that all others wait behind."""
@@ -70,6 +73,34 @@ class Reservations:
         if self._chosen[0] != (basis := (wall, survey.layout, versions)):
             self._chosen = basis, self._choose(wall)
         return self._chosen[1]
+
+    def quota_holder(self, terms: Terms, wall: float, request_id: str | None) -> Waiting | None:
+        """The request of its own tenant to which this one must leave a part of the quota.
+
+        Else a tenant's small requests could keep it at its limit, and starve its large one.
+        """
+        state, tenant, survey = self._state, terms.tenant, self._outlooks.survey
+        if tenant not in state.tenants.limits or not state.line.count(tenant):
+            return None
+        if state.settings.queue_order == "greedy" or state.tenants.may_borrow(tenant):
+            return None
+        survey.refresh()
+        versions = (state.line.version, state.tenants.quota_version, self._promises.version)
+        if self._quota_basis != (basis := (wall, survey.layout, state.last_ended, versions)):
+            self._quota_basis, self._quota_holders = basis, {}
+        if tenant not in self._quota_holders:
+            self._quota_holders[tenant] = self._choose_within(tenant, wall)
+        holder = self._quota_holders[tenant]
+        if holder is None or holder.id == request_id or request_id in self._promises:
+            return None
+        return holder if terms.priority <= holder.terms.priority else None
+
+    def left_beside(self, holder: Waiting | None, headroom: Amounts) -> Amounts:
+        """What is left of a quota once `holder` has its part."""
+        if holder is None:
+            return headroom
+        kept = self._outlooks.of(holder.terms.shape).least_taken
+        return {name: left - kept.get(name, 0) for name, left in headroom.items()}
 
     def binds(self, holder: Waiting, terms: Terms, *, is_borrowing: bool) -> bool:
         """Whether a request must leave the holder's room alone."""
@@ -108,15 +139,11 @@ class Reservations:
     def _choose(self, wall: float) -> Waiting | None:
         state, table = self._state, self._state.line.table
         is_fifo = state.settings.queue_order == "fifo"
-        mask = ~self._never_fitting()
-        if not is_fifo:
-            # Where nothing ends, keeping room would only leave it idle.
-            mask &= table.numbers(SEQ) < state.last_ended
-            mask &= table.numbers(AT) + state.settings.reserve_after_s <= wall
+        mask = ~self._never_fitting() if is_fifo else self._ripe(wall)
         if not mask.any():
             return None
         mask &= self._fairness.lanes_within_quota()
-        oldest = found = self._oldest(mask)
+        oldest = found = self._oldest(mask, wall)
         if oldest is None or is_fifo or len(table.tenants) == 1:
             return oldest
         # One tenant's backlog must not keep the reservation from all the others.
@@ -127,8 +154,28 @@ class Reservations:
                 return found
             if lane := state.line.lane_of(found.terms):
                 mask &= ~table.sharing(TENANT, lane)
-            found = self._oldest(mask)
+            found = self._oldest(mask, wall)
         return oldest
+
+    def _choose_within(self, tenant: str | None, wall: float) -> Waiting | None:
+        line, limit = self._state.line, self._state.tenants.limits[tenant]
+        mask = self._ripe(wall) & line.table.of_tenant(tenant)
+        for _ in range(_MOST_LANES_PASSED):
+            if (lane := line.table.first(mask)) is None:
+                break
+            outlook, head = self._outlooks.of(lane.terms.shape), line.head(lane)
+            could_run = outlook.can_start and not over_limit(outlook.least_taken, limit)
+            is_limited = not outlook.least_taken.keys().isdisjoint(limit)
+            if could_run and is_limited and head.id not in self._promises:
+                return head
+            mask[lane.place] = False
+        return None
+
+    def _ripe(self, wall: float) -> Mask:
+        """The lanes that something may be kept for. Where nothing ends, it would only idle."""
+        state, table = self._state, self._state.line.table
+        mask = ~self._never_fitting() & (table.numbers(SEQ) < state.last_ended)
+        return mask & (table.numbers(AT) + state.settings.reserve_after_s <= wall)
 
     def _never_fitting(self) -> Mask:
         table, survey = self._state.line.table, self._outlooks.survey
@@ -137,7 +184,7 @@ class Reservations:
             table.flags(NEVER_FITS)[:] = ~table.fitting(survey.largest)
         return table.flags(NEVER_FITS)
 
-    def _oldest(self, mask: Mask) -> Waiting | None:
+    def _oldest(self, mask: Mask, wall: float) -> Waiting | None:
         """Drops from `mask` the lanes that it passes over."""
         line = self._state.line
         while lane := line.table.first(mask):
@@ -146,7 +193,10 @@ class Reservations:
             if not outlook.can_start:
                 line.table.flags(NEVER_FITS)[lane.place] = True
             elif head.id not in self._promises and not over_limit(outlook.least_taken, headroom):
-                return head
+                left = self.left_beside(self.quota_holder(head.terms, wall, head.id), headroom)
+                if not over_limit(outlook.least_taken, left):
+                    return head
+                mask &= ~line.table.of_tenant(head.terms.tenant)
             mask[lane.place] = False
         return None
 

@@ -60,6 +60,11 @@ class Survey:
         found = self._free.get(resource)
         return np.zeros(len(self.nodes)) if found is None else found
 
+    def most_free(self) -> Amounts:
+        """The most of each resource that is free on one node."""
+        self.refresh()
+        return {name: int(free.max()) for name, free in self._free.items()}
+
     def shortfall(self, wanted: Amounts) -> Numbers:
         """For each node, the largest part of any wanted amount that is not free."""
         least: Numbers = np.ones(len(self.nodes))
