@@ -58,3 +58,21 @@ def test_long_names_do_not_make_a_long_detail():
     pool = VirtualPool({name: inventory(gpu=1)})
     told = pool.dry_run(1, constraints=["a" * 1000])
     assert len(told["detail"]) == 500 and "of 1 node" in told["detail"]
+
+
+def test_a_card_that_is_held_whole_has_no_memory_free():
+    pool = VirtualPool(gpu_nodes(1, gpu=1, card_memory=16 << 30))
+    pool.request("whole", 1)
+    told = pool.dry_run(profile={"cpu": 1}, gpu_memory="8g")
+    assert (told["reason"], told["nodes"]) == ("busy", {"busy": 1})
+    assert "has 0" in told["nearest"]
+
+
+def test_it_is_fragmented_only_if_enough_that_it_could_use_is_free():
+    pool = VirtualPool(gpu_nodes(2, gpu=2))
+    for device in "01":
+        pool.command("cordon", node="n1", device=device)
+    pool.fill("share", 2, 0.6)
+    assert pool.dry_run(0.7)["reason"] == "fragmented"
+    assert pool.dry_run(0.7, count=2)["reason"] == "busy"
+    assert pool.dry_run(1)["reason"] == "busy"

@@ -18,7 +18,9 @@ def room_on(node: Node, card: Card) -> tuple[int, int]:
             return 0, 0
         share += max(1, card.outside_memory * UNIT // card.memory)
         memory += card.outside_memory
-    return max(0, UNIT - share), max(0, (card.memory or 0) - memory)
+    if share >= UNIT:
+        return 0, 0  # a card that is held whole has no memory booked
+    return UNIT - share, max(0, (card.memory or 0) - memory)
 
 
 def booking(card_memory: int | None, share: int, memory: int) -> tuple[int, int]:

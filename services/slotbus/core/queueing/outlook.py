@@ -20,6 +20,7 @@ from slotbus.messages import PoolSettings
 
 FITS = "fits"
 _VERDICTS: tuple[str, ...] = (FITS, *get_args(Cause))
+_HAVE_PIECES = [_VERDICTS.index(FITS), _VERDICTS.index("fragmented")]
 _FOR_GOOD = ("constraint", "filtered", "too_small")
 _MOST_CACHED_ROWS = 1_000_000
 
@@ -68,17 +69,19 @@ class Outlook:
         shortfalls = survey.shortfall(asked)
         # A plain node that suits the shape and lacks an amount is busy; the matcher agrees.
         is_busy = candidates & survey.is_plain & (shortfalls > 0)
-        in_doubt = candidates & ~is_busy
+        in_doubt, of_use = candidates & ~is_busy, is_busy
         counts["busy"] += int(np.count_nonzero(is_busy))
         if in_doubt.any():
             self._judge(in_doubt & (self._judged_at != survey.changed_at))
             tally = np.bincount(self._verdicts[in_doubt]).tolist()
             counts.update(dict(zip(_VERDICTS, tally, strict=False)))
+            # What is free on the others is unhealthy, kept for a role, or on the wrong cards.
+            is_short = (self._verdicts == _VERDICTS.index("busy")) & (shortfalls > 0)
+            of_use = is_busy | in_doubt & (is_short | np.isin(self._verdicts, _HAVE_PIECES))
             shortfalls[in_doubt] = self._shortfalls[in_doubt]
         shortfalls[~candidates] = np.inf
-        is_scattered = bool(asked) and all(
-            survey.free(name) @ candidates >= float(units * self._shape.count)
-            for name, units in asked.items()
+        is_scattered = bool(self.least_taken) and all(
+            survey.free(name) @ of_use >= float(units) for name, units in self.least_taken.items()
         )
         found = {cause: count for cause, count in counts.most_common() if count}
         nearest = self._nearest_ruled_out
