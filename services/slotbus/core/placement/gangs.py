@@ -5,11 +5,14 @@ from collections.abc import Iterable, Sequence
 
 from slotbus.core.node import Node
 from slotbus.core.placement.attributes import NODE, node_values
-from slotbus.core.placement.matcher import match
+from slotbus.core.placement.cards import room_on
+from slotbus.core.placement.matcher import available, match, profile_on
 from slotbus.core.slots import Slot
 from slotbus.core.terms import Shape
 from slotbus.messages import PoolSettings
 from slotbus.messages.constraints import Constraint
+from slotbus.messages.limits import MAX_SLOTS_PER_NODE
+from slotbus.resources import GPU
 
 # An augmenting path is followed by recursion. Longer ones need as many values on shared nodes.
 _LONGEST_PATH = 200
@@ -22,9 +25,23 @@ def fit_gang(
     if shape.pack_by is None:
         return _fit_group(nodes, shape, settings)
     for value, group in _by_value(nodes, shape.pack_by).items():
+        if sum(most_slots(node, shape) for node in group) < shape.count:
+            continue
         if slots := _fit_group(group, _with_value(shape, shape.pack_by, value), settings):
             return slots
     return None
+
+
+def most_slots(node: Node, shape: Shape) -> int:
+    """By amounts alone. It is exact if one slot fits, and takes no device and no item."""
+    if (machine := node.machine) is None:
+        return 0
+    units = profile_on(machine, shape).units
+    limits = [available(node, machine, name, shape.role) // units[name] for name in units]
+    if shape.gpu_memory:
+        rooms = (room_on(node, card)[1] for card in machine.cards.get(GPU, ()))
+        limits.append(sum(room // shape.gpu_memory for room in rooms))
+    return max(0, min([MAX_SLOTS_PER_NODE - node.slot_count, *limits]))
 
 
 def _fit_group(

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from slotbus.core.node import Node, SlotKey, add_units
-from slotbus.core.placement.gangs import fit_gang
+from slotbus.core.placement.attributes import NODE
+from slotbus.core.placement.gangs import fit_gang, most_slots
 from slotbus.core.placement.matcher import match
 from slotbus.core.queueing.amounts import asked_per_slot, covers, free_on
 from slotbus.core.slots import Slot
@@ -57,6 +58,45 @@ def book_slots(twin: Node, shape: Shape, most: int, settings: PoolSettings) -> i
     return most
 
 
+def count_slots(node: Node, shape: Shape, settings: PoolSettings) -> int:
+    """How many of the shape's slots the node holds, whatever groups they must lie in."""
+    if not isinstance(slot := match(node, shape, settings), Slot):
+        return 0
+    if shape.count == 1 or shape.spread_by == NODE:
+        return 1
+    most = min(shape.count, most_slots(node, shape))
+    if most == 1 or not (slot.devices or slot.items):
+        return most
+    return book_slots(without(node), shape, most, settings)
+
+
+class Sparing:
+    """Gives slots back to cleared nodes for as long as a shape fits on them."""
+
+    def __init__(self, twins: Mapping[str, Node], shape: Shape, settings: PoolSettings) -> None:
+        self._twins, self._shape, self._settings = twins, shape, settings
+        self._counts = {name: count_slots(twin, shape, settings) for name, twin in twins.items()}
+        self._total = sum(self._counts.values())
+
+    def spare(self, holdings: Iterable[Holding]) -> bool:
+        """Book all of these again, unless the shape would then not fit."""
+        twins, shape, settings = self._twins, self._shape, self._settings
+        here = [held for held in holdings if held.slot.node in twins]
+        for held in here:
+            twins[held.slot.node].book(held.slot, held.role, 1)
+        names = {held.slot.node for held in here}
+        counts = {name: count_slots(twins[name], shape, settings) for name in names}
+        total = self._total + sum(counts[name] - self._counts[name] for name in names)
+        is_grouped = shape.pack_by or shape.spread_by not in (None, NODE)
+        if total >= shape.count and (not is_grouped or fit_gang(twins.values(), shape, settings)):
+            self._counts.update(counts)
+            self._total = total
+            return True
+        for held in here:
+            twins[held.slot.node].book(held.slot, held.role, -1)
+        return False
+
+
 def on_one_node(shape: Shape, count: int) -> Shape:
     """The part of a gang that lies on one node."""
     if shape.count == count and not shape.pack_by and not shape.spread_by:
@@ -68,13 +108,8 @@ def needed_only(
     node: Node, gone: Sequence[Holding], shape: Shape, settings: PoolSettings
 ) -> list[Holding]:
     """Those of `gone` that `shape` cannot do without. The last are the first to be spared."""
-    twin, needed = without(node, gone), []
-    for held in reversed(gone):
-        twin.book(held.slot, held.role, 1)
-        if fit_gang([twin], shape, settings) is None:
-            twin.book(held.slot, held.role, -1)
-            needed.append(held)
-    return needed
+    sparing = Sparing({node.name: without(node, gone)}, shape, settings)
+    return [held for held in reversed(gone) if not sparing.spare([held])]
 
 
 class Clearing:
@@ -92,9 +127,8 @@ class Clearing:
 
     def consider(self, name: str) -> None:
         """Count the slots that fit on a node."""
-        twin = without(self._start(name), self.gone.get(name, ()))
-        most = self._shape.count
-        if count := book_slots(without(twin), self._shape, most, self._settings):
+        twin = self._roomy.get(name) or without(self._start(name), self.gone.get(name, ()))
+        if count := count_slots(twin, self._shape, self._settings):
             self._total += count - self._counts.get(name, 0)
             self._roomy[name], self._counts[name] = twin, count
 
@@ -105,6 +139,8 @@ class Clearing:
             free = self._free[name] = free_on(self._start(name))
         add_units(free, held.slot.profile, 1)
         self.gone.setdefault(name, []).append(held)
+        if name in self._roomy:
+            self._roomy[name].book(held.slot, held.role, -1)
         if not covers(free, self._asked):
             return None
         self.consider(name)

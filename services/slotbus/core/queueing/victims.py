@@ -2,20 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from slotbus.core.leases import Lease
 from slotbus.core.node import Node
 from slotbus.core.placement.gangs import fit_gang
 from slotbus.core.queueing.amounts import Amounts, asked_per_slot, covers, free_on, taken_by
-from slotbus.core.queueing.trials import Clearing, Holding, on_one_node, without
+from slotbus.core.queueing.trials import Clearing, Holding, Sparing, on_one_node, without
 from slotbus.core.slots import Slot
 from slotbus.core.terms import Shape
 from slotbus.messages import PoolSettings
 
 # Finding the smallest set is NP-hard. Beyond this many trials the greedy choice stands.
 _MOST_TRIALS = 2000
+_SLOTS_PER_TRIAL = 8
 
 
 class Choice(NamedTuple):
@@ -101,12 +102,13 @@ class VictimSearch:
         names = list(dict.fromkeys([*roomy, *(name for _, name, _ in firsts)]))
         if (found := self._first_enough(names, order)) is None:
             return None
-        used = list(dict.fromkeys(slot.node for slot in found.slots))
+        used = dict.fromkeys(slot.node for slot in found.slots)
         involved = [x for x in found.victims if any(slot.node in used for slot in x.slots)]
-        greedy = self._pruned(used, involved, self._shape)
+        greedy = self._pruned(list(used), involved, self._shape)
         sizes = range(1, len(greedy.victims) if greedy else len(order) + 1)
         self._trials = 0
-        return self._smallest(names, order, sizes, self._shape, cost=len(names)) or greedy
+        cost = len(names) + self._shape.count // _SLOTS_PER_TRIAL
+        return self._smallest(names, order, sizes, self._shape, cost=cost) or greedy
 
     def _slots_freed(self, lease: Lease) -> int:
         return sum(covers(slot.profile.units, self._asked) for slot in lease.slots)
@@ -125,12 +127,9 @@ class VictimSearch:
 
     def _pruned(self, names: Sequence[str], leases: Sequence[Lease], shape: Shape) -> Choice | None:
         """Spares each lease that the rest make up for, the last first."""
-        twins, victims = self._twins(names, leases), []
-        for lease in reversed(leases):
-            _book(twins, lease, 1)
-            if fit_gang(twins.values(), shape, self._settings) is None:
-                _book(twins, lease, -1)
-                victims.append(lease)
+        twins = self._twins(names, leases)
+        sparing = Sparing(twins, shape, self._settings)
+        victims = [lease for lease in reversed(leases) if not sparing.spare(_holdings(lease))]
         slots = fit_gang(twins.values(), shape, self._settings)
         return Choice(victims[::-1], slots) if slots and self._allows(victims) else None
 
@@ -161,19 +160,15 @@ class VictimSearch:
     def _twins(self, names: Sequence[str], victims: Sequence[Lease]) -> dict[str, Node]:
         twins = {name: without(node) for name in names if (node := self._start(name))}
         for victim in victims:
-            _book(twins, victim, -1)
+            for slot in victim.slots:
+                if slot.node in twins:
+                    twins[slot.node].book(slot, victim.terms.shape.role, -1)
         return twins
 
 
 def _holdings(lease: Lease) -> list[Holding]:
     role = lease.terms.shape.role
     return [Holding((lease.token, n), lease.id, slot, role) for n, slot in enumerate(lease.slots)]
-
-
-def _book(twins: Mapping[str, Node], lease: Lease, sign: int) -> None:
-    for slot in lease.slots:
-        if slot.node in twins:
-            twins[slot.node].book(slot, lease.terms.shape.role, sign)
 
 
 def _least_needed(lacking: Amounts, yields: Sequence[Amounts]) -> float:
