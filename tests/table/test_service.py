@@ -119,7 +119,7 @@ def test_bad_records_go_to_dead_letters_and_the_worker_goes_on(shared):
     causes = {}
     for topic, value, where, cause in bad:
         ack = shared.wire.send(value, topic, **where)
-        causes[ack.topic, ack.partition, ack.offset] = cause
+        causes[ack.topic.rpartition(".")[2], ack.partition, ack.offset] = cause
 
     def letters():
         raws = [record.value for record in shared.wire.raw_records("dead-letters") if record.value]

@@ -147,7 +147,7 @@ class Worker:
         log.warning("bad record", record="{}/{}@{}".format(*where), cause=str(error))
         self.metrics.dead_letters.inc()
         if len(self._dead_letters) < _MAX_DEAD_LETTERS_WAITING:
-            letter = dead_letter(*where, record.value, str(error))
+            letter = dead_letter(topic, record.partition, record.offset, record.value, str(error))
             self._dead_letters.put(where, (topics.DEAD_LETTERS, 0, None, letter.encode()))
 
     def _report_health(self) -> None:
