@@ -26,9 +26,8 @@ def live(module_pool):
 def dead_letter_of(pool, sent):
     def find():
         letters = pool.wire.records("dead-letters")
-        return [
-            x for x in letters if x["offset"] == sent.offset and sent.topic.endswith(x["topic"])
-        ]
+        where = (sent.topic.removeprefix(f"{pool.prefix}."), sent.partition, sent.offset)
+        return [x for x in letters if (x["topic"], x["partition"], x["offset"]) == where]
 
     return wait_for(find, "a dead letter")[0]
 
@@ -146,8 +145,15 @@ def test_a_transactions_marker_does_not_stall_expiry(live):
     assert live.wire.wait_answer(request_id, "ended")["reason"] == "expired"
 
 
-def test_an_invalid_heartbeat_goes_to_dead_letters(live):
-    body = live.nodes["n1"].heartbeat.to_wire() | {"inventory": {"total": {"gpu": -2}}}
+@pytest.mark.parametrize(
+    ("inventory", "cause"),
+    [
+        ({"total": {"gpu": -2}}, "-2 is negative"),
+        ({"total": {}, "devices": [{"id": "a"}, {"id": "b", "capacity": {"gpu": 1}}]}, "or none"),
+    ],
+)
+def test_an_invalid_heartbeat_goes_to_dead_letters(live, inventory, cause):
+    body = live.nodes["n1"].heartbeat.to_wire() | {"inventory": inventory}
     letter = dead_letter_of(live, live.wire.send(body, "heartbeats", key="n1"))
-    assert "-2 is negative" in letter["error"]
+    assert cause in letter["error"]
     assert_it_goes_on(live)

@@ -42,10 +42,13 @@ class Device(Part):
     state: DeviceState = Field("ok", description="Only `ok` is granted; `unavailable` never counts")
     reason: Text = ""
     numa: Counter | None = None
+    # pydantic deep-copies a default of {}, which would be half the cost of reading a device.
     links: dict[DeviceId, Name] = Field(
-        {}, description="NV<n>, PIX, PXB, PHB, NODE or SYS, by peer"
+        default_factory=dict, description="NV<n>, PIX, PXB, PHB, NODE or SYS, by peer"
     )
-    attributes: Attributes = Field({}, description="Full names, such as gpu.vendor")
+    attributes: Attributes = Field(
+        default_factory=dict, description="Full names, such as gpu.vendor"
+    )
     capacity: Profile | None = Field(
         None, description="If set, it is sold by these amounts (gcompute_units), not by the piece"
     )
@@ -81,6 +84,9 @@ class Inventory(Part):
     def _ids_are_distinct(self) -> Self:
         if len({device.id for device in self.devices}) < len(self.devices):
             raise ValueError("two devices have one id")
+        metered = {device.resource for device in self.devices if device.capacity is not None}
+        if metered and any(d.capacity is None and d.resource in metered for d in self.devices):
+            raise ValueError("of one resource's devices, all have a capacity or none has")
         return self
 
 
@@ -98,5 +104,7 @@ class DeviceUsage(Part):
     memory_used: Counter | None = None
     temperature: int | None = None
     idle_s: Counter | None = Field(None, description="Since it last worked; None if unknown")
-    outsiders: list[OutsideProcess] = []
-    events: list[Text] = Field([], description="Recent ones that left it healthy, such as an Xid")
+    outsiders: list[OutsideProcess] = Field(default_factory=list)
+    events: list[Text] = Field(
+        default_factory=list, description="Recent ones that left it healthy, such as an Xid"
+    )
