@@ -132,6 +132,16 @@ def test_a_caller_with_many_calls_does_not_hold_up_another(module_pool):
     assert len(set(served[:10])) == 2
 
 
+def test_not_every_hello_costs_a_write_to_disk(module_pool):
+    reporter, writes = module_pool.start_reporter("greeted"), set()
+    for _ in range(100):
+        call(reporter.state_dir, {"type": "hello"})
+        written = (reporter.state_dir / "state.json").stat()
+        writes.add((written.st_ino, written.st_mtime_ns))
+    assert len(writes) < 50
+    reporter.terminate()
+
+
 def test_the_socket_answers_bad_calls_and_goes_on(module_pool):
     reporter = module_pool.start_reporter("asked")
     start = {"type": "start", "ask": "a", "request_id": "job"}

@@ -20,6 +20,7 @@ from slotbus.runtime.errors import ConfigError
 from slotbus.runtime.logs import get_logger
 
 _SETTLING_MARGIN_S = 5.0
+_TRY_FOLDER_EVERY_S = 0.25
 
 log = get_logger()
 
@@ -43,6 +44,7 @@ class Supervisor:
         self._leaving: dict[SlotKey, Caller] = {}
         self._is_stranded = self._has_seen_devices = False
         self._cluster, self._patience = "", patience
+        self._try_folder_at = 0.0
         self._stored = stored = _stored_state(folder, node, prefix)
         slots = [entry.slot for entry in stored.slots]
         self.book = SlotBook(stored.reporter, patience, stored.applied, slots)
@@ -156,7 +158,10 @@ class Supervisor:
         if not caller.pid:
             return "the reporter cannot see this process; it needs the host's pid namespace"
         had_problem = self._folder.problem
-        self._save(force=True)
+        # Any user may ask, and each try syncs the disk while heartbeats wait.
+        if time.monotonic() >= self._try_folder_at:
+            self._save(force=True)
+            self._try_folder_at = time.monotonic() + _TRY_FOLDER_EVERY_S
         if self._folder.problem != had_problem:
             self._on_change()
         return self.refusal
