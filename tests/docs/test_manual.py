@@ -1,0 +1,50 @@
+"""The manual keeps up with the product."""
+
+import re
+from pathlib import Path
+
+import pytest
+from typer.main import get_command
+
+from slotbus.cli.main import build_app
+from slotbus.messages import PoolSettings
+
+ROOT = Path(__file__).parents[2]
+PAGES = sorted((ROOT / "docs").glob("*.md"))
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), flags=re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.name)
+def test_every_link_within_the_project_leads_somewhere(page):
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", prose_of(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        assert not anchor or anchor in anchors_of(target), link
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES if f"(docs/{page.name})" not in readme] == []
+
+
+def test_every_verb_and_pool_setting_is_described():
+    verbs = [name for name, verb in get_command(build_app()).commands.items() if not verb.hidden]
+    for page, names in (("command-line", verbs), ("configuration", PoolSettings.model_fields)):
+        text = (ROOT / "docs" / f"{page}.md").read_text()
+        assert [name for name in names if f"`{name}`" not in text] == []
+
+
+def test_the_example_of_profiles_runs():
+    (code,) = re.findall(r"```python(.*?)```", (ROOT / "docs/concepts.md").read_text(), re.DOTALL)
+    names = {}
+    exec(code, names)
+    assert names["free"].gpu == 5
