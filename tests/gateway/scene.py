@@ -47,5 +47,5 @@ def set_scene(pool):
     ask("granted", "serve", "0.25", "3")
     ask("granted", ODD_ID, 1, node=ODD_NODE, tenant=ODD_TENANT)
     ask("queued", "greedy", 1, tenant="vision")
-    ask("queued", "pair", 2, "0|1")
+    ask("queued", "pair", 2, "0|1", tenant="speech")
     wait_for(lambda: not pool.wire.request({}, node="gone", dry_run=True)["fits"], "its goodbye")

@@ -34,7 +34,7 @@ def test_d8_a_lease_that_does_nothing_shows_its_owner_and_unknown_load_is_not_id
     assert [card["state"] for card in cards] == states
     assert (cards[2]["holders"][0]["owner"], cards[2]["idle_s"]) == ("bob", 7200)
     assert cards[1]["utilization"] is None
-    assert [card["detail"] for card in cards[6:]] == ["unhealthy: Xid 79", "fan"]
+    assert [card["detail"] for card in cards[6:]] == ["Xid 79", "fan"]
 
 
 def test_pages_cover_a_list_once(gateway):
@@ -54,7 +54,7 @@ def test_search_and_filters(gateway):
     assert names(gateway.get("leases", tenant="vision", owner="bob")) == ["notebook"]
     assert names(gateway.get("leases", node=ODD_NODE)) == [ODD_ID]
     (found,) = gateway.get("map", q="eve")["nodes"]
-    assert [state for state, _, is_found in found["cards"] if is_found] == ["outsider"]
+    assert [state for state, _, is_found, _ in found["cards"] if is_found] == ["outsider"]
 
 
 def test_any_name_works_in_a_path(gateway):
@@ -70,6 +70,7 @@ def test_queue_explain_and_tenants(gateway):
     assert "holds gpu 3 of its limit of 3" in why["detail"]
     assert why["advice"]
     assert gateway.get("explain/train")["state"] == "granted"
+    assert names(gateway.get("tenants"), "tenant") == [ODD_TENANT, "speech", "vision"]
     (vision,) = gateway.get("tenants", q="vision")["items"]
     assert (vision["used"]["gpu"], vision["limit"], vision["queued"]) == (3, {"gpu": 3}, 1)
 

@@ -176,7 +176,8 @@ def _out_of_service(node: Node, state: NodeState, device: Device) -> tuple[CardS
     if state not in ("alive", "cordoned"):
         return "offline", f"its node is {state}"
     if device.state != "ok":
-        return "unhealthy", f"{device.state}: {device.reason}" if device.reason else device.state
+        how = "" if device.state == "unhealthy" else device.state
+        return "unhealthy", ": ".join(filter(None, (how, device.reason)))
     if device.outside_unmeasured or device.outside_memory >= OUTSIDE_MEMORY_FLOOR:
         return "outsider", "used by a process outside any lease"
     for name in (device.id, str(device.index), None):

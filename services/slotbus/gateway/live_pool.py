@@ -1,6 +1,7 @@
 """A copy of the pool that stays current, and knows when it is not."""
 
 import asyncio
+import re
 import time
 
 from slotbus.bus import Bus
@@ -87,13 +88,14 @@ class LivePool:
         return self._progress.get(row.partition, (row.since_ms / 1000, 0))[0]
 
     def node(self, name: str) -> NodeCards | None:
-        row = self.rows.get(name)
-        return row and self._cards_of(row, self._is_current(row.partition), self.now)
+        if (row := self.rows.get(name)) is None:
+            return None
+        return self._cards_of(row, self._is_current(row.partition), self.now)
 
     def nodes(self) -> list[NodeCards]:
         """By name. Only those that changed are worked out again."""
         if self._names is None:
-            self._names = sorted(self.rows)
+            self._names = sorted(self.rows, key=_natural)
         current, now = set(filter(self._is_current, range(self._partitions))), self.now
         rows = map(self.rows.__getitem__, self._names)
         return [self._cards_of(row, row.partition in current, now) for row in rows]
@@ -146,6 +148,12 @@ class LivePool:
             self._names = None
             for by_node in (self.rows, self.usage, self._cards):
                 by_node.pop(event, None)
+
+
+def _natural(name: str) -> list[str | int]:
+    """So that n2 comes before n10."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
 def _when_heard(broker_time: float) -> float:

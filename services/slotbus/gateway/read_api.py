@@ -88,8 +88,11 @@ async def gpu_map(watch: Watching, q: Search = "", state: CardStates = None) -> 
     """The state of every GPU in one answer, for the nodes with a card that is found."""
     shown = []
     for machine in _nodes_with(watch, q):
-        cards = [(c.state, c.booked, _is_found(machine, c, q, state)) for c in machine.gpus]
-        if any(is_found for _, _, is_found in cards):
+        cards = [
+            (card.state, card.booked, _is_found(machine, card, q, state), card.usage.utilization)
+            for card in machine.gpus
+        ]
+        if any(is_found for _, _, is_found, _ in cards):
             facts = {"node": machine.row.node, "state": machine.state, "model": machine.model}
             shown.append(facts | {"cards": cards})
     return Json({"nodes": shown})
@@ -166,7 +169,7 @@ async def explain(watch: Watching, request_id: str) -> Json:
 
 @router.get("/tenants", response_model=schemas.Page[schemas.Tenant])
 async def tenants(watch: Watching, paging: Paging, q: Search = "") -> Json:
-    """Each tenant that has a quota or holds something."""
+    """Each tenant that has a quota, holds something or waits."""
     every = views.tenant_views(watch.pool.mirror)
     return Json(paging.page([t for t in every if has_words(searchable(t["tenant"]), q)], dict))
 

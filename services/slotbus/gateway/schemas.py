@@ -99,7 +99,9 @@ class MapNode(BaseModel):
     node: str
     state: NodeState
     model: str
-    cards: list[tuple[CardState, float, bool]] = Field(description="State, booked, and if found")
+    cards: list[tuple[CardState, float, bool, int | None]] = Field(
+        description="State, part booked, whether the filters find it, and utilisation"
+    )
 
 
 class Map(BaseModel):

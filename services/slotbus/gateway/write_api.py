@@ -87,7 +87,8 @@ def _secret() -> str:
 
 
 def _takes(model: type[Asking], *required: str) -> dict[str, Any]:
-    schema = model.model_json_schema() | {"required": list(required)}
+    schema = model.model_json_schema()
+    schema["required"] = list(required)
     del schema["properties"]["reply_partition"]
     content = {"application/json": {"schema": schema}}
     return {"requestBody": {"required": True, "content": content}, "security": [{"token": []}]}

@@ -87,7 +87,8 @@ def explain_view(mirror: Mirror, request_id: str) -> View | None:
 
 def tenant_views(mirror: Mirror) -> list[View]:
     tenants = mirror.state.tenants
-    names = sorted({*tenants.quotas, *(name for name in tenants.usage if name is not None)})
+    waiting = (lane.terms.tenant for lane in mirror.state.line.table.lanes)
+    names = sorted({name for name in (*tenants.quotas, *tenants.usage, *waiting) if name})
     views = []
     for name in names:
         quota = tenants.quotas.get(name)

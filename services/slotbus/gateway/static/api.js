@@ -15,7 +15,8 @@ export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
 export async function get(path, query = {}, timeoutMs = TIMEOUT_MS) {
   const url = new URL(path, new URL("api/v1/", document.baseURI));
   for (const [name, values] of Object.entries(query)) {
-    for (const value of [values].flat()) if (value || value === 0) url.searchParams.append(name, value);
+    for (const value of [values].flat())
+      if (value || value === 0) url.searchParams.append(name, value);
   }
   const headers = hasToken() ? { authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {};
   const response = await fetch(url, { headers, signal: AbortSignal.timeout(timeoutMs) });

@@ -29,11 +29,15 @@ export function chart({ points, step_s, started_at }, { measured, total }) {
   };
   const frame = { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", role: "img" };
   const coverage = measured
-    ? measured < total && `${format.number(measured)} of ${format.number(total)} cards report load. `
+    ? measured < total &&
+      `${format.number(measured)} of ${format.number(total)} cards report load. `
     : "No card reports its load. ";
   return h(
     "figure.chart",
-    h("div.y-axis", [top, top / 2, 0].map((value) => h("span", format.number(value)))),
+    h(
+      "div.y-axis",
+      [top, top / 2, 0].map((value) => h("span", format.number(value))),
+    ),
     h(
       "svg",
       { ...frame, "aria-label": reading(points.at(-1)) },
@@ -41,10 +45,16 @@ export function chart({ points, step_s, started_at }, { measured, total }) {
       h("g", ["total", "booked", "used"].map(paths)),
       h("g", points.map(strip)),
     ),
-    h("div.x-axis", [first, (first + last) / 2, last].map((at) => h("span", format.clock(at)))),
+    h(
+      "div.x-axis",
+      [first, (first + last) / 2, last].map((at) => h("span", format.clock(at))),
+    ),
     h(
       "figcaption",
-      h("span.keys", ["booked", "used", "total"].map((name) => h("span", { class: name }, name))),
+      h(
+        "span.keys",
+        ["booked", "used", "total"].map((name) => h("span", { class: name }, name)),
+      ),
       h("span.muted", coverage, `Kept since this gateway started, ${format.moment(started_at)}.`),
     ),
   );

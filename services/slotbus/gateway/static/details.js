@@ -24,12 +24,18 @@ export const node = {
   view: ([found, devices, leases], pool, { name }) => {
     if (!found) return [heading("Node", name), ui.empty("The pool has no such node.")];
     const resources = new Set(["gpu", "cpu", "memory", ...Object.keys(found.total)]);
-    const booked = [...resources].map((resource) => [resource, bookedMeter(found, resource)]);
+    const booked = [...resources].map((resource) => [
+      `${format.resource(resource)} booked`,
+      bookedMeter(found, resource),
+    ]);
     const about = {
       Heard: `${format.duration(pool.now - found.heard_at)} ago`,
       [`${found.state} since`]: format.moment(found.since_ms / 1000),
       Isolation: found.isolation,
-      Attributes: Object.entries(found.attributes).map((pair) => pair.join("=")).join(", ") || null,
+      Attributes:
+        Object.entries(found.attributes)
+          .map((pair) => pair.join("="))
+          .join(", ") || null,
     };
     const past = h("a", { href: href({ page: "history", node: name }) }, "History");
     return [
@@ -55,7 +61,8 @@ export const lease = {
   },
   view: ([answer, devices, held], pool, { id }) => {
     if (held) return heldView(held, devices.items);
-    if (!answer) return [heading("Lease", id), ui.empty("No request has this id, or it ended long ago.")];
+    if (!answer)
+      return [heading("Lease", id), ui.empty("No request has this id, or it ended long ago.")];
     if (answer.state === "queued") return queuedView(answer);
     const end = { Reason: answer.reason, Detail: answer.detail, "Fencing token": answer.token };
     return [heading("Lease", id, answer.state), h("section.panel", ui.facts(end))];
@@ -73,7 +80,8 @@ function heldView(held, devices) {
   const about = {
     ...terms(held),
     Where: ui.places(held.slots, 16),
-    Granted: held.granted_at && `${format.moment(held.granted_at)} (${format.duration(held.age_s)} ago)`,
+    Granted:
+      held.granted_at && `${format.moment(held.granted_at)} (${format.duration(held.age_s)} ago)`,
     Waited: format.duration(held.waited_s),
     Idle: held.idle_s === null ? "not known" : format.duration(held.idle_s),
     TTL: held.state === "granted" ? format.duration(held.ttl_s) : "none while it has processes",
@@ -89,11 +97,27 @@ function heldView(held, devices) {
 }
 
 function queuedView({ request, reason, detail, nodes = {}, advice = [] }) {
-  const causes = Object.entries(nodes).map(([cause, n]) => [format.words(cause), format.count(n, "node")]);
+  const causes = Object.entries(nodes).map(([cause, n]) => [
+    format.words(cause),
+    format.count(n, "node"),
+  ]);
   return [
     heading("Request", request.request_id, "queued"),
     h("section.panel", ui.facts({ ...terms(request), Waited: format.duration(request.waited_s) })),
-    ui.panel("Why it waits", ui.badge(reason), h("p", detail), ui.facts(Object.fromEntries(causes))),
-    advice.length > 0 && ui.panel("What would help", null, h("ul", advice.map((text) => h("li", text)))),
+    ui.panel(
+      "Why it waits",
+      ui.badge(reason),
+      h("p", detail),
+      ui.facts(Object.fromEntries(causes)),
+    ),
+    advice.length > 0 &&
+      ui.panel(
+        "What would help",
+        null,
+        h(
+          "ul",
+          advice.map((text) => h("li", text)),
+        ),
+      ),
   ];
 }

@@ -1,4 +1,5 @@
 const SIZES = ["memory", "off_heap", "managed", "network"];
+const RESOURCES = new Map(Object.entries({ gpu: "GPU", cpu: "CPU", memory: "Memory" }));
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB"];
 const NUMBERS = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
 export const UNKNOWN = "–";
@@ -7,6 +8,7 @@ export const number = (value) => NUMBERS.format(value >= 100 ? Math.round(value)
 export const count = (n, noun) => `${number(n)} ${noun}${Number(n) === 1 ? "" : "s"}`;
 export const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : UNKNOWN);
 export const amount = (name, value) => (SIZES.includes(name) ? size(value) : number(value));
+export const resource = (name) => RESOURCES.get(name) ?? name;
 export const words = (name) => name.replaceAll("_", " ");
 
 export function size(bytes) {
@@ -43,3 +45,14 @@ export function askedFor(request) {
 
 export const deviceName = (device) =>
   device.index === null || device.id.startsWith("MIG-") ? device.id : String(device.index);
+
+/** Such as `0–3, 5, 7 (50%)`. */
+export function deviceList(devices) {
+  const runs = [];
+  for (const device of devices) {
+    const name = deviceName(device) + (device.share < 1 ? ` (${percent(device.share, 1)})` : "");
+    if (Number(name) === Number(runs.at(-1)?.at(-1)) + 1) runs.at(-1).push(name);
+    else runs.push([name]);
+  }
+  return runs.map((run) => (run.length > 1 ? `${run[0]}–${run.at(-1)}` : run[0])).join(", ");
+}

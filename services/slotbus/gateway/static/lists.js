@@ -16,7 +16,13 @@ function listPage(title, path, body, chips = () => null) {
     isSearchable: true,
     load: ({ page, ...filters }) => get(path, { ...filters, limit: ui.PAGE_SIZE }),
     view: (found, pool, route) => [
-      h("div.title", h("h1", title), ui.muted(format.number(found.total)), exactFilters(route), chips(pool)),
+      h(
+        "div.title",
+        h("h1", title),
+        ui.muted(format.number(found.total)),
+        exactFilters(route),
+        chips(pool),
+      ),
       h("section.panel", body(found.items, pool), ui.pager(found)),
     ],
   };
@@ -83,7 +89,9 @@ const whose = {
 
 export function leaseTable(items, pool) {
   const idle = ({ idle_s }) =>
-    idle_s >= pool.idle_after_s ? h("span.badge.warn", format.duration(idle_s)) : format.duration(idle_s || null);
+    idle_s >= pool.idle_after_s
+      ? h("span.badge.warn", format.duration(idle_s))
+      : format.duration(idle_s || null);
   const columns = {
     Lease: (lease) => ui.leaseLink(lease.request_id),
     State: (lease) => ui.badge(lease.state),
@@ -121,22 +129,33 @@ export const queue = listPage(
 export function quotaMeter(tenant, name, whole) {
   const [used, limit] = [Number(tenant.used[name] ?? 0), tenant.limit?.[name]];
   const held = format.amount(name, used);
-  if (limit === undefined) return whole ? ui.meter(used, whole, `${held}, no limit`, "unlimited") : held;
+  if (limit === undefined)
+    return whole ? ui.meter(used, whole, `${held}, no limit`, "unlimited") : held;
   const tone = used >= limit && (used > limit ? "over" : "full");
   return ui.meter(used, limit, `${held} / ${format.amount(name, limit)}`, tone);
 }
 
 export const tenants = listPage("Tenants", "tenants", (items, pool) => {
-  const names = new Set(["gpu", "cpu", "memory", ...items.flatMap((t) => Object.keys(t.limit ?? {}))]);
+  const names = new Set([
+    "gpu",
+    "cpu",
+    "memory",
+    ...items.flatMap((t) => Object.keys(t.limit ?? {})),
+  ]);
   const usage = (name) => (tenant) => quotaMeter(tenant, name, name === "gpu" && pool.gpus.total);
   const columns = {
     Tenant: (tenant) => ui.tenantLink(tenant.tenant),
-    ...Object.fromEntries([...names].map((name) => [name, usage(name)])),
+    ...Object.fromEntries([...names].map((name) => [format.resource(name), usage(name)])),
     Queued: (tenant) => format.number(tenant.queued),
     Weight: (tenant) => tenant.weight,
     "May borrow": (tenant) => (tenant.borrow ? "yes" : "no"),
   };
-  return ui.table(columns, items, (tenant) => tenant.tenant, "No quotas, and no lease names a tenant.");
+  return ui.table(
+    columns,
+    items,
+    (tenant) => tenant.tenant,
+    "No quotas, and no lease names a tenant.",
+  );
 });
 
 export const history = {
@@ -158,18 +177,38 @@ export const history = {
       End: (lease) => (lease.reason ? ui.badge(lease.reason) : ui.muted("still held")),
     };
     const totals = {
-      Tenant: ({ tenant }) => (tenant ? h("a", { href: withParams({ tenant }) }, tenant) : format.UNKNOWN),
+      Tenant: ({ tenant }) =>
+        tenant ? h("a", { href: withParams({ tenant }) }, tenant) : format.UNKNOWN,
       Leases: (row) => format.number(row.leases),
       "GPU-hours": (row) => format.number(row.gpu_hours),
     };
-    const trimmed = found.complete_from && `; leases that ended before ${format.moment(found.complete_from)} are trimmed`;
-    const extent = [format.count(found.count, "lease"), `, as of ${format.moment(found.until)}`, trimmed];
+    const trimmed =
+      found.complete_from &&
+      `; leases that ended before ${format.moment(found.complete_from)} are trimmed`;
+    const extent = [
+      format.count(found.count, "lease"),
+      `, as of ${format.moment(found.until)}`,
+      trimmed,
+    ];
     return [
-      h("div.title", h("h1", "History"), ui.muted(extent), exactFilters(route), h("div.chips", Object.keys(PERIODS).map(choice))),
+      h(
+        "div.title",
+        h("h1", "History"),
+        ui.muted(extent),
+        exactFilters(route),
+        h("div.chips", Object.keys(PERIODS).map(choice)),
+      ),
       h(
         "div.columns",
-        h("section.panel", ui.table(past, found.items, (lease) => lease.token, "No leases."), ui.pager(found)),
-        h("section.panel", ui.table(totals, found.tenants, (row) => row.tenant, "No use.")),
+        h(
+          "section.panel",
+          ui.table(past, found.items, (lease) => lease.token, "No leases."),
+          ui.pager(found),
+        ),
+        h(
+          "section.panel",
+          ui.table(totals, found.tenants, (row) => row.tenant, "No use."),
+        ),
       ),
     ];
   },

@@ -12,7 +12,18 @@ import { currentRoute, href, withParams } from "./route.js";
 import { empty } from "./widgets.js";
 
 const PAGES = new Map(
-  Object.entries({ "": overview, nodes, devices, leases, queue, tenants, history, api, node, lease }),
+  Object.entries({
+    "": overview,
+    nodes,
+    devices,
+    leases,
+    queue,
+    tenants,
+    history,
+    api,
+    node,
+    lease,
+  }),
 );
 const POLL_MS = 2000;
 const TYPING_MS = 150;
@@ -50,14 +61,19 @@ function showFailure(error) {
     render(main, empty("This page could not be loaded."));
     return showStatus("error", [error.message]);
   }
-  const age = shownAt && `This is the pool as of ${format.clock(shownAt)}, ${format.duration(Date.now() / 1000 - shownAt)} ago.`;
+  const age =
+    shownAt &&
+    `This is the pool as of ${format.clock(shownAt)}, ${format.duration(Date.now() / 1000 - shownAt)} ago.`;
   showStatus("disconnected", [`The gateway does not answer; trying again. ${age ?? ""}`]);
 }
 
 function showStatus(status, warnings) {
   document.body.dataset.status = status;
   render(element("status"), status);
-  render(element("banner"), warnings.map((text) => h("p", text)));
+  render(
+    element("banner"),
+    warnings.map((text) => h("p", text)),
+  );
 }
 
 function askForToken() {
@@ -74,7 +90,10 @@ function navigate(event) {
   const route = currentRoute();
   const page = PAGES.get(route.page) ?? overview;
   const link = ([name, { title, under }]) => {
-    const props = { href: href({ page: name }), "aria-current": name === (page.under ?? route.page) && "page" };
+    const props = {
+      href: href({ page: name }),
+      "aria-current": name === (page.under ?? route.page) && "page",
+    };
     return !under && h("a", props, title);
   };
   render(element("nav"), [...PAGES].map(link));
@@ -128,7 +147,11 @@ element("skip").addEventListener("click", () => main.focus());
 element("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   // A header cannot hold other characters, and no token has them.
-  setToken(element("token").value.trim().replace(/[^!-~]/g, "?"));
+  setToken(
+    element("token")
+      .value.trim()
+      .replace(/[^!-~]/g, "?"),
+  );
   element("token").value = "";
   element("sign-in").hidden = true;
   refresh();

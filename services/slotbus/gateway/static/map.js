@@ -17,7 +17,11 @@ let tabStop = null;
 export function gpuMap(nodes, models) {
   const groups = Map.groupBy(nodes, (node) => node.model);
   const density =
-    nodes.length > NAMED_UP_TO_NODES ? "dense" : nodes.length > LARGE_UP_TO_NODES ? "named" : "large";
+    nodes.length > NAMED_UP_TO_NODES
+      ? "dense"
+      : nodes.length > LARGE_UP_TO_NODES
+        ? "named"
+        : "large";
   const names = [...groups.keys()].sort();
   if (!nodes.some((node) => node.node === tabStop)) tabStop = groups.get(names[0])[0].node;
   const group = (name) =>
@@ -25,7 +29,10 @@ export function gpuMap(nodes, models) {
       "div.group",
       { key: name, "--across": across(groups.get(name)) },
       groupHeading(name, models.find((entry) => entry.model === name)?.gpus),
-      h("div.tiles", groups.get(name).map((node) => tile(node, density))),
+      h(
+        "div.tiles",
+        groups.get(name).map((node) => tile(node, density)),
+      ),
     );
   return h("div.map", { class: density, role: "group", "aria-label": "GPU map" }, names.map(group));
 }
@@ -40,22 +47,29 @@ function groupHeading(name, gpus) {
 function tile(node, density) {
   const isStop = node.node === tabStop;
   const counts = Object.entries(Object.groupBy(node.cards, ([state]) => state));
+  // Only large cards show their load, so it must not redraw the others.
+  const cards = density === "large" ? node.cards : node.cards.map((card) => card.slice(0, 3));
   const props = {
     key: node.node,
-    memo: `${density} ${isStop} ${node.state} ${node.cards}`,
+    memo: `${density} ${isStop} ${node.state} ${cards}`,
     href: href({ page: "node", name: node.node }),
     tabindex: isStop ? 0 : -1,
     "data-node": node.node,
     "aria-label": `${node.node}: ${counts.map(([state, of]) => `${of.length} ${state}`).join(", ")}`,
   };
   const name = h("span.name", h("bdi", node.node), node.state !== "alive" && h("em", node.state));
-  return h("a.tile", props, () => [density !== "dense" && name, h("span.cards", node.cards.map(cell))]);
+  return h("a.tile", props, () => [density !== "dense" && name, h("span.cards", cards.map(cell))]);
 }
 
-function cell([state, booked, isFound]) {
+function cell([state, booked, isFound, load]) {
   const isHeldAnyway = booked > 0 && !["shared", "leased", "idle"].includes(state);
   const classes = [state, isHeldAnyway && "held", !isFound && "faded"].filter(Boolean).join(" ");
-  return h("i.card", { class: classes, "--booked": state === "shared" && booked });
+  const showsLoad = ["shared", "leased"].includes(state) && Number.isInteger(load);
+  return h(
+    "i.card",
+    { class: classes, "--booked": state === "shared" && booked },
+    showsLoad && `${load}%`,
+  );
 }
 
 export function watchMap(page, tip) {

@@ -29,7 +29,12 @@ export const overview = {
     h(
       "div.columns",
       h("div.stack", mapPanel(map.nodes, pool, route), troublePanel(trouble)),
-      h("div.stack", chartPanel(series, pool, route), queuePanel(queue, pool), tenantPanel(tenants, pool)),
+      h(
+        "div.stack",
+        chartPanel(series, pool, route),
+        queuePanel(queue, pool),
+        tenantPanel(tenants, pool),
+      ),
     ),
   ],
 };
@@ -40,17 +45,37 @@ function figures({ gpus, nodes, ...pool }) {
   const down = nodes.silent + nodes.stale + nodes.stopped;
   const others = Object.entries(nodes).filter(([state, n]) => n && state !== "alive");
   const ofTotal = `of ${format.count(gpus.total, "GPU")}`;
-  const load = gpus.used === null ? "no card reports its load" : `load over ${format.count(gpus.measured, "card")}`;
-  const wait = pool.queued ? `longest wait ${format.duration(pool.longest_wait_s)}` : "nobody waits";
+  const load =
+    gpus.used === null
+      ? "no card reports its load"
+      : `load over ${format.count(gpus.measured, "card")}`;
+  const wait = pool.queued
+    ? `longest wait ${format.duration(pool.longest_wait_s)}`
+    : "nobody waits";
   const nodeNote = others.map(([state, n]) => `${format.number(n)} ${state}`).join(", ");
   return h(
     "div.figures",
-    figure("Booked", format.percent(gpus.booked, gpus.total), `${format.number(gpus.booked)} ${ofTotal}`, { page: "leases" }),
+    figure(
+      "Booked",
+      format.percent(gpus.booked, gpus.total),
+      `${format.number(gpus.booked)} ${ofTotal}`,
+      { page: "leases" },
+    ),
     figure("Used", format.percent(gpus.used, gpus.measured), load, { page: "devices" }),
-    figure("Free GPUs", format.number(gpus.free), `at most ${pool.largest_free} on one node`, { state: "free" }),
-    figure("Leases", format.number(pool.leases), `${format.count(pool.cards.idle, "card")} idle`, { page: "leases" }),
+    figure("Free GPUs", format.number(gpus.free), `at most ${pool.largest_free} on one node`, {
+      state: "free",
+    }),
+    figure("Leases", format.number(pool.leases), `${format.count(pool.cards.idle, "card")} idle`, {
+      page: "leases",
+    }),
     figure("Queued", format.number(pool.queued), wait, { page: "queue" }),
-    figure("Nodes alive", format.number(nodes.alive), nodeNote || "none down", { page: "nodes" }, down && "bad"),
+    figure(
+      "Nodes alive",
+      format.number(nodes.alive),
+      nodeNote || "none down",
+      { page: "nodes" },
+      down && "bad",
+    ),
   );
 }
 
@@ -58,10 +83,15 @@ function mapPanel(nodes, pool, { q, state }) {
   const isFiltered = Boolean(q || state);
   const found = nodes.reduce((sum, node) => sum + node.cards.filter((card) => card[2]).length, 0);
   const extent = `${format.count(found, "card")} on ${format.count(nodes.length, "node")}`;
-  const whenEmpty = isFiltered ? "No card matches." : "No GPUs yet. Run slotbus reporter on each machine.";
+  const whenEmpty = isFiltered
+    ? "No card matches."
+    : "No GPUs yet. Run slotbus reporter on each machine.";
   return ui.panel(
     "GPUs",
-    [ui.muted(extent), isFiltered && h("a", { href: withParams({ q: null, state: null }) }, "Show all")],
+    [
+      ui.muted(extent),
+      isFiltered && h("a", { href: withParams({ q: null, state: null }) }, "Show all"),
+    ],
     ui.stateChips(pool.cards),
     nodes.length ? gpuMap(nodes, pool.models) : ui.empty(whenEmpty),
   );
@@ -78,19 +108,28 @@ function queuePanel(queue, pool) {
     h(
       "li",
       { key: waiting.request_id },
-      h("div.line", ui.leaseLink(waiting.request_id), ui.badge(waiting.reason), ui.muted(format.duration(waiting.waited_s))),
+      h(
+        "div.line",
+        ui.leaseLink(waiting.request_id),
+        ui.badge(waiting.reason),
+        ui.muted(format.duration(waiting.waited_s)),
+      ),
       h("div.clipped", [waiting.tenant, format.askedFor(waiting)].filter(Boolean).join(" · ")),
-      h("div.clipped.muted", { title: waiting.detail }, waiting.detail),
+      h("div.clipped.muted", { title: waiting.detail }, waiting.detail.split(";")[0]),
     );
   return ui.panel(
     "Queue",
     seeAll(pool.queued, { page: "queue" }),
-    queue.total ? h("ul.entries", queue.items.map(entry)) : ui.empty(pool.queued ? "No request matches." : "Nothing waits."),
+    queue.total
+      ? h("ul.entries", queue.items.map(entry))
+      : ui.empty(pool.queued ? "No request matches." : "Nothing waits."),
   );
 }
 
 function tenantPanel({ items, total }, pool) {
-  const largest = items.toSorted((a, b) => (b.used.gpu ?? 0) - (a.used.gpu ?? 0)).slice(0, MOST_ROWS);
+  const largest = items
+    .toSorted((a, b) => (b.used.gpu ?? 0) - (a.used.gpu ?? 0))
+    .slice(0, MOST_ROWS);
   const columns = {
     Tenant: (tenant) => ui.tenantLink(tenant.tenant),
     "GPUs of quota": (tenant) => quotaMeter(tenant, "gpu", pool.gpus.total),
@@ -102,21 +141,29 @@ function tenantPanel({ items, total }, pool) {
 
 /** One row for the cards of a node that have the same trouble, and a few rows for each kind. */
 function troublePanel(pages) {
-  const sameTrouble = (card) => [card.state, card.node, card.detail, card.holders[0]?.request_id].join("\n");
+  const sameTrouble = (card) =>
+    [card.state, card.node, card.detail, card.holders[0]?.request_id].join("\n");
   const kinds = pages.filter((page) => page.total);
   const groups = kinds.flatMap((page) =>
     [...Map.groupBy(page.items, sameTrouble).values()].slice(0, kinds.length > 2 ? 2 : 4),
   );
   const columns = {
     State: ([card]) => ui.cardState(card.state),
-    Cards: (cards) => ui.places([{ node: cards[0].node, devices: cards.map((c) => ({ ...c, share: 1 })) }]),
-    "Held by": ([card]) => card.holders.map((x) => h("span.place", ui.leaseLink(x.request_id), ui.muted(" ", x.owner))),
+    Cards: (cards) => ui.places([{ node: cards[0].node, devices: cards }]),
+    "Held by": ([card]) =>
+      card.holders.map((x) => h("span.place", ui.leaseLink(x.request_id), ui.muted(" ", x.owner))),
     Why: ([card]) => ui.cardNote(card),
   };
   const link = ({ total, items: [{ state }] }) =>
     h("a", { href: href({ page: "devices", state }) }, `${format.number(total)} ${state}`);
-  const rows = ui.table(columns, groups, ([card]) => sameTrouble(card), "No card is unhealthy, idle or used by an outsider.");
+  const rows = ui.table(
+    columns,
+    groups,
+    ([card]) => sameTrouble(card),
+    "No card is unhealthy, idle or used by an outsider.",
+  );
   return ui.panel("Needs attention", kinds.map(link), rows);
 }
 
-const seeAll = (total, to) => total > 0 && h("a", { href: href(to) }, `All ${format.number(total)}`);
+const seeAll = (total, to) =>
+  total > 0 && h("a", { href: href(to) }, `All ${format.number(total)}`);

@@ -15,17 +15,30 @@ export const api = {
     const groups = [...Map.groupBy(operations, (operation) => operation.tags[0])];
     return [
       h("div.title", h("h1", "HTTP API"), h("a", { href: "openapi.json" }, "openapi.json")),
-      groups.map(([tag, of]) => ui.panel(tag, null, of.map((one) => operationView(one, spec)))),
+      groups.map(([tag, of]) =>
+        ui.panel(
+          tag,
+          null,
+          of.map((one) => operationView(one, spec)),
+        ),
+      ),
     ];
   },
 };
 
-function operationView({ method, path, description, parameters = [], requestBody, responses }, spec) {
+function operationView(
+  { method, path, description, parameters = [], requestBody, responses },
+  spec,
+) {
   const fieldsOf = (content) => {
     const schema = content?.["application/json"].schema ?? {};
     const { $ref } = schema.anyOf?.[0] ?? schema;
     const whole = $ref ? spec.components.schemas[typeName({ $ref })] : schema;
-    const field = ([name, part]) => ({ name, schema: part, required: whole.required?.includes(name) });
+    const field = ([name, part]) => ({
+      name,
+      schema: part,
+      required: whole.required?.includes(name),
+    });
     const own = Object.entries(whole.properties ?? {}).map(field);
     const item = whole.properties?.items?.items;
     const nested = item?.$ref ? fieldsOf({ "application/json": { schema: item } }) : [];

@@ -25,7 +25,8 @@ export const tenantLink = (tenant) =>
   tenant ? h("a", { href: href({ page: "leases", tenant }) }, tenant) : format.UNKNOWN;
 export const muted = (...text) => h("span.muted", text);
 export const empty = (text) => h("p.empty", text);
-export const swatch = (state) => h("i.card", { class: state, "--booked": state === "shared" && 0.5 });
+export const swatch = (state) =>
+  h("i.card", { class: state, "--booked": state === "shared" && 0.5 });
 export const cardState = (state) => h("span.state", swatch(state), CARD_STATES[state]);
 
 export function badge(word) {
@@ -53,14 +54,16 @@ export function table(columns, rows, keyOf, whenEmpty) {
 
 export function facts(pairs) {
   const shown = Object.entries(pairs).filter(([, value]) => value || value === 0);
-  return h("dl", shown.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h(
+    "dl",
+    shown.map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 }
 
 export function pager(page) {
   const offset = Number(currentRoute().offset ?? 0);
   if (!offset && page.next_offset === null) return null;
-  const step = (text, to) =>
-    h("a.chip", { href: to !== null && withParams({ offset: to }) }, text);
+  const step = (text, to) => h("a.chip", { href: to !== null && withParams({ offset: to }) }, text);
   const range = [Math.min(offset + 1, page.total), offset + page.items.length].map(format.number);
   return h(
     "nav.pager",
@@ -80,13 +83,18 @@ export function chip(name, value, ...label) {
 
 export function countChips(name, counts) {
   const shown = Object.entries(counts).filter(([value, n]) => n || currentRoute()[name] === value);
-  return shown.map(([value, n]) => chip(name, value, format.words(value), h("b", format.number(n))));
+  return shown.map(([value, n]) =>
+    chip(name, value, format.words(value), h("b", format.number(n))),
+  );
 }
 
 export function places(slots, most = 3) {
-  const device = (d) => format.deviceName(d) + (d.share === 1 ? "" : `:${format.number(d.share)}`);
   const place = ({ node, devices }) =>
-    h("span.place", nodeLink(node), devices.length > 0 && muted(` [${devices.map(device)}]`));
+    h(
+      "span.place",
+      nodeLink(node),
+      devices.length > 0 && muted(` [${format.deviceList(devices)}]`),
+    );
   const more = slots.length > most && muted(`and ${slots.length - most} more`);
   return [slots.slice(0, most).map(place), more];
 }
@@ -100,7 +108,9 @@ export function cardNote(card) {
 
 export function deviceTable(cards, { withNode }) {
   const load = (c) =>
-    c.utilization === null ? format.UNKNOWN : meter(c.utilization, 100, `${c.utilization}%`, "used");
+    c.utilization === null
+      ? format.UNKNOWN
+      : meter(c.utilization, 100, `${c.utilization}%`, "used");
   const memory = (c) =>
     c.memory_used === null || c.memory === null
       ? format.size(c.memory)
@@ -117,11 +127,13 @@ export function deviceTable(cards, { withNode }) {
     Temp: (c) => (c.temperature === null ? format.UNKNOWN : `${c.temperature} °C`),
     "Held by": (c) => c.holders.map(holder),
     Notes: cardNote,
+    ...(!withNode && { Id: (c) => muted(c.id) }),
   };
   return table(columns, cards, (c) => `${c.node}\n${c.id}`, "No devices.");
 }
 
 export function stateChips(counts) {
-  const one = (state) => chip("state", state, cardState(state), h("b", format.number(counts[state])));
+  const one = (state) =>
+    chip("state", state, cardState(state), h("b", format.number(counts[state])));
   return h("div.chips", Object.keys(CARD_STATES).map(one));
 }
