@@ -14,7 +14,7 @@ class Card(NamedTuple):
 
     id: str
     resource: str
-    index: int | None
+    index: int | None  # type: ignore[assignment]  # hides tuple.index
     model: str | None
     memory: int | None
     kind: str

@@ -10,7 +10,7 @@ from slotbus.resources import GPU, UNIT, ResourceProfile, to_units, units_to_wir
 
 class DeviceShare(NamedTuple):
     id: str
-    index: int | None
+    index: int | None  # type: ignore[assignment]  # hides tuple.index
     share: int = UNIT
     resource: str = GPU
     memory: int = 0  # bytes booked on a shared card

@@ -60,7 +60,8 @@ class PoolState:
         )
 
     def _apply_queue(self, d: ledger.Queue) -> None:
-        terms, why = terms_from_record(d["terms"]), map(sys.intern, (d["reason"], d["detail"]))
+        terms = terms_from_record(d["terms"])
+        why = sys.intern(d["reason"]), sys.intern(d["detail"])
         self.line.add(Waiting(d["id"], terms, d["secret"], d["reply"], d["at"], d["seq"], *why))
         for victim in d.get("victims", ()):
             self.line.promise(d["id"], victim)
