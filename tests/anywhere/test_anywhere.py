@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import random
+import re
 import select
 import signal
 import subprocess
@@ -275,11 +276,15 @@ def test_a_detached_job_outlives_its_terminal_and_logs_follows_it(site, tmp_path
     assert afterwards.stdout.endswith("first\nlast\n")
 
 
-def test_a_gang_detaches_on_this_machine_with_no_ssh(site):
+def test_a_gang_detaches_on_this_machine_with_no_ssh(site, tmp_path):
     env, run = {"SLOTBUS_SSH": "false"}, ("run", "--detach", "--gpu", "1", "--count", "2")
-    lease = site.pool.cli(*run, "--", "printenv", "SLOTBUS_LEASE_NODE", env=env).stdout.strip()
-    lines = site.pool.cli("logs", lease, env=env).stdout.splitlines()
-    assert {"[0] here", "[1] here"} <= set(lines)
+    script = "echo $SLOTBUS_LEASE_NODE; echo $$ >$RANK; exec sleep 600"
+    started = site.pool.cli(*run, "--", "sh", "-c", script, env=env, cwd=tmp_path)
+    pids = [wait_pid(tmp_path / rank) for rank in "01"]
+    site.pool.cli("release", *re.search(r"`slotbus release (.*)`", started.stderr)[1].split())
+    logs = site.pool.cli("logs", started.stdout.strip(), env=env)
+    assert {"[0] here", "[1] here"} <= set(logs.stdout.splitlines())
+    assert logs.stderr.count("ended with status 143") == 2 and not any(map(is_alive, pids))
     unknown = site.pool.cli("logs", "../nothing", check=False)
     assert unknown.returncode == 1 and "remembers no lease '../nothing'" in unknown.stderr
 

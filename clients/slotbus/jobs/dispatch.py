@@ -1,6 +1,7 @@
 """`run --anywhere`, `--count` and `--detach`: from a request to ranks, and back to one status."""
 
 import asyncio
+import shlex
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -82,4 +83,10 @@ class Dispatch:
             where = f"rank {ending.rank} on {nodes[ending.rank]}"
             streams.say(f"{where} exited with status {ending.exit_status}")
         is_detached = self._task.detach and ranks.started == len(nodes)
+        if is_detached:
+            name = shlex.quote(lease.request_id)
+            streams.say(
+                f"follow it with `slotbus logs {name}`; "
+                f"end it with `slotbus release {name} {lease.token}`"
+            )
         return Outcome(ending.exit_status, lease.request_id if is_detached else None)
