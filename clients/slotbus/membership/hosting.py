@@ -111,20 +111,20 @@ class HostedPool:
             )
             for name, role in () if roster.credentials else SHARED.items():
                 roster.issue(name, role)
-            for role in (*services, "operator"):
+            for role in (*services, "owner"):
                 roster.own(role)
             keyring.write(roster)
         return self._broker
 
     def admit(self) -> BusSettings:
-        """Make Kafka's topics, users and rights match, and make this account an operator."""
+        """Make Kafka's topics, users and rights match, and save this account's settings."""
         with self._keyring.locked():
             roster = self._keyring.read()
             self._keyring.tell_kafka(roster, roster.credentials)
         shape = self._settings.model_dump(include={"partitions", "replication"})
         settings = self._keyring.admin_settings(roster).model_copy(update=shape)
         asyncio.run(admin.ensure_topics(settings, SPECS))
-        values = self._values(roster, roster.own("operator"))
+        values = self._values(roster, roster.own("owner"))
         saved = save(values)
         log.info("saved settings", path=str(saved.path), earlier=saved.backup and str(saved.backup))
         if variables := overriding_variables(values):

@@ -53,7 +53,8 @@ class Invitation:
                 "that is not a whole invitation. Copy the line that `slotbus up --listen` or "
                 "`slotbus credentials` printed"
             )
-        return cls(**match.groupdict() | {"address": Address.parse(match["address"], 0)})
+        role, username, password, pin, address, prefix = match.groups()
+        return cls(role, username, password, pin, Address.parse(address, 0), prefix)
 
     @property
     def command(self) -> str:

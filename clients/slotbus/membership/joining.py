@@ -7,15 +7,17 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from slotbus.bus import admin
+from slotbus.bus import BusSettings, admin
 from slotbus.bus.errors import DEADLINE_S
 from slotbus.bus.roles import rights_of
 from slotbus.membership.addresses import Address
 from slotbus.membership.invitation import Invitation, fingerprint
+from slotbus.membership.keyring import Keyring
 from slotbus.membership.private_files import write_private
 from slotbus.membership.saved_settings import Saved, connection_values, exact_settings, save
-from slotbus.runtime.errors import SlotbusError
+from slotbus.runtime.errors import ConfigError, SlotbusError
 from slotbus.runtime.settings import config_path
+from slotbus.runtime.text_files import read_text
 
 
 def join(invitation: Invitation) -> tuple[Saved, dict[str, str]]:
@@ -32,6 +34,18 @@ def join(invitation: Invitation) -> tuple[Saved, dict[str, str]]:
     write_private(authority, certificate)
     values = connection_values(invitation, authority)
     return save(values), values
+
+
+def is_hosted_here(invitation: Invitation) -> bool:
+    """Whether this account runs that very pool, so that joining would cost it its rights.
+
+    With a shared home folder, that is also so on its other machines.
+    """
+    try:
+        keyring = Keyring.named_by(BusSettings.load())
+        return bool(keyring and fingerprint(read_text(keyring.authority)) == invitation.pin)
+    except ConfigError:  # no settings yet, or ones that joining may mend
+        return False
 
 
 def _fetch_authority(invitation: Invitation) -> str:

@@ -69,6 +69,10 @@ ROLES: Mapping[str, Role] = {
         includes=("viewer",),
         reads=(REQUESTS, COMMANDS, MATCHES, HEARTBEATS, ATTACHMENTS),
     ),
+    "owner": Role(
+        "The account that runs `up --listen`",
+        includes=("operator", "reporter", "table", "allocator", "auditor"),
+    ),
 }
 
 

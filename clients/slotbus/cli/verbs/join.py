@@ -2,13 +2,16 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from slotbus.cli import options
 from slotbus.cli.machine_options import MachineFlags, machine_arguments, with_machine_options
 from slotbus.cli.output import print_error, printable
+
+if TYPE_CHECKING:
+    from slotbus.membership.invitation import Invitation
 
 app = typer.Typer()
 
@@ -36,8 +39,7 @@ def join(
     A server's line then runs this machine's reporter. Other options, such as --node, go to it.
     """
     from slotbus.membership.invitation import Invitation
-    from slotbus.membership.joining import join as take_up
-    from slotbus.membership.saved_settings import overriding_variables
+    from slotbus.membership.joining import is_hosted_here
 
     if word.startswith("-") and word != "-":
         context.fail("put the invitation before the reporter's options")
@@ -46,7 +48,21 @@ def join(
     for_reporter = [*machine_arguments(machine), *context.args]
     if for_reporter and not reports:
         context.fail("the other options would go to the reporter, and this starts none")
-    saved, values = take_up(invitation)
+    if is_hosted_here(invitation):
+        print("this account runs that pool, so its settings stay as they are", flush=True)
+    else:
+        _take_up(invitation)
+    if reports:
+        # In this process's place, which also takes the password out of the process list.
+        command = [sys.executable, "-P", "-m", "slotbus.cli", "reporter", *for_reporter]
+        os.execv(sys.executable, command)
+
+
+def _take_up(invitation: "Invitation") -> None:
+    from slotbus.membership import joining
+    from slotbus.membership.saved_settings import overriding_variables
+
+    saved, values = joining.join(invitation)
     joined = f"joined pool {invitation.prefix} at {invitation.address} as {invitation.role}"
     print(printable(f"{joined}; the settings are in {saved.path}"), flush=True)
     if saved.backup:
@@ -54,10 +70,6 @@ def join(
     for name in overriding_variables(values):
         print_error(f"{name} overrides the saved settings; unset it")
         del os.environ[name]
-    if reports:
-        # In this process's place, which also takes the password out of the process list.
-        command = [sys.executable, "-P", "-m", "slotbus.cli", "reporter", *for_reporter]
-        os.execv(sys.executable, command)
 
 
 def _read_stdin() -> str:
