@@ -1,0 +1,229 @@
+"""`up --listen`, `join` and `credentials`, with a home folder of its own for each account."""
+
+import asyncio
+import re
+import shlex
+import shutil
+import stat
+import tomllib
+
+import httpx
+import psutil
+import pytest
+
+from slotbus.bus import AccessDeniedError, BusError, BusSettings, admin
+from slotbus.client import Client
+from slotbus.local_kafka import free_port
+from slotbus.membership.certificates import Authority
+from slotbus.membership.invitation import fingerprint
+from tests.support import SLOTBUS, run_slotbus, wait_for
+from tests.support.pool import short_temp_dir
+from tests.support.processes import Process, own_environment
+
+pytestmark = pytest.mark.timeout(400)
+
+MACHINE = ("--resources", "cpus:4;mem:4096;gpus:2", "--isolation", "environment")
+
+
+class Account:
+    def __init__(self, folder):
+        folder.mkdir()
+        self.folder, self.env = folder, own_environment(folder)
+        self.config = folder / "xdg-config/slotbus/config.toml"
+
+    def run(self, *args, **options):
+        return run_slotbus(*args, env=self.env, **options)
+
+    def start(self, *args):
+        return Process([*SLOTBUS, *args], self.env, self.folder / "log")
+
+    def settings(self):
+        saved = tomllib.loads(self.config.read_text())
+        return BusSettings(**{key: value for key, value in saved.items() if key != "client"})
+
+    def client(self):
+        return Client(settings=self.settings(), timeout_s=60)
+
+
+class Site:
+    def __init__(self):
+        self.folder, self.processes = short_temp_dir(), []
+        self.host, self.port = self.account("host"), free_port()
+        self.data = self.folder / "data"
+
+    def account(self, name):
+        return Account(self.folder / name)
+
+    def start(self, account, *args):
+        self.processes.append(account.start(*args))
+        return self.processes[-1]
+
+    def up(self, *args):
+        self.process = self.start(self.host, "up", "--node", "first", *MACHINE, *args)
+        self.process.wait_event("pool is up", 300)
+        lines = re.findall(r"slotbus join \S+", self.process.log(this_run=True))
+        self.lines = {re.search(r":(\w+)\.", line)[1]: shlex.split(line)[1:] for line in lines}
+
+    def issue(self, *args):
+        return shlex.split(self.host.run("credentials", "issue", *args).stdout)[1:]
+
+    def close(self):
+        for process in reversed(self.processes):
+            process.terminate()
+        shutil.rmtree(self.folder)
+
+
+@pytest.fixture(scope="module")
+def site():
+    site = Site()
+    try:
+        site.up("--listen", f"localhost:{site.port}", "--data-dir", site.data)
+        yield site
+    finally:
+        site.close()
+
+
+def mode(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+def wait_grantable(account, node):
+    with account.client() as client:
+        wait_for(lambda: client.dry_run(gpu=1, node=node).fits, f"{node} to take grants")
+
+
+def test_the_hosts_account_operates_the_pool_with_no_flag(site):
+    wait_grantable(site.host, "first")
+    assert "stay as they are" in site.host.run(*site.lines["users"]).stdout
+    assert "first" in site.host.run("uncordon", "first").stdout
+    assert mode(site.host.config) == 0o600
+    assert mode(site.data / "access") == 0o700
+    assert {mode(path) for path in (site.data / "access").iterdir()} == {0o600}
+
+
+def test_the_dashboard_wants_the_owners_token_even_on_loopback(site):
+    url = re.search(r"service=gateway event=ready url=(\S+)", site.process.log(this_run=True))[1]
+    token = (site.data / "access/gateway-token").read_text().strip()
+    with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+        assert http.get("api/v1/leases").status_code == 401
+        assert http.get("api/v1/leases", headers={"Authorization": f"Bearer {token}"}).is_success
+
+
+def test_the_servers_line_runs_a_reporter_and_lets_that_account_run_jobs(site):
+    server = site.account("server")
+    reporter = site.start(server, *site.lines["servers"], "--node", "second", *MACHINE).wait_ready()
+    password = server.settings().sasl_password.get_secret_value()
+    assert password not in " ".join(psutil.Process(reporter.pid).cmdline()) + reporter.log()
+    wait_grantable(server, "second")
+    assert server.run("run", "--gpu", 1, "--", "echo", "ran").stdout == "ran\n"
+    assert reporter.terminate() == 0
+
+
+def test_the_users_line_only_saves_and_keeps_the_rest_of_the_file(site):
+    user = site.account("user")
+    user.config.parent.mkdir()
+    before = (
+        '# mine\r\nkafka = "elsewhere:1"\r\ntls-cert = "old.pem"\r\n[client]\r\ntenant = "t"\r\n'
+    )
+    user.config.write_bytes(before.encode("utf-8-sig"))
+    user.run("join", "-", input=f"  slotbus {shlex.join(site.lines['users'])}\r\n")
+    saved = user.config.read_text()
+    assert "# mine" in saved and "old.pem" not in saved
+    assert tomllib.loads(saved)["client"] == {"tenant": "t"}
+    (backup,) = user.config.parent.glob("config.toml.*")
+    assert "elsewhere:1" in backup.read_text()
+    assert {mode(path) for path in user.config.parent.iterdir()} == {0o600}
+    with user.client() as client, client.lease(gpu=1) as lease:
+        assert lease.request_id in user.run("leases").stdout
+        with pytest.raises(AccessDeniedError):
+            client.revoke(lease.request_id)
+
+
+def test_a_line_that_the_pool_does_not_bear_out_saves_nothing(site):
+    user, word = site.account("mistaken"), site.lines["users"][1]
+    password, pin = re.search(r":(\w+):(\w+)@", word).groups()
+    mistakes = {
+        word.replace(password, "a" * 26): "refused the password",
+        word.replace(pin, fingerprint(Authority.create().certificate)): "is not the pool",
+        word.replace("user:", "server:"): "needs credentials of a role",
+        word.replace(f":{site.port}/", f":{free_port()}/"): "cannot reach the pool",
+    }
+    for line, cause in mistakes.items():
+        done = user.run("join", line, check=False)
+        assert (done.returncode, cause in done.stderr) == (1, True), done.stderr
+        assert password not in done.stderr
+    assert not user.config.parent.exists()
+
+
+async def test_no_listener_of_kafka_takes_a_client_without_a_credential(site):
+    (java,) = [p for p in psutil.Process(site.process.pid).children(True) if p.name() == "java"]
+    ports = [c.laddr.port for c in java.net_connections() if c.status == psutil.CONN_LISTEN]
+    assert len(ports) == 3
+    for port in ports:
+        host = "localhost" if port == site.port else "127.0.0.1"
+        for tls_ca in (None, site.data / "access/ca.pem"):
+            with pytest.raises(BusError, match="hung up"):
+                await admin.cluster_id(BusSettings(kafka=f"{host}:{port}", tls_ca=tls_ca))
+
+
+def test_a_withdrawn_credential_gets_nothing_even_on_an_open_connection(site):
+    alice = site.account("alice")
+    alice.run(*site.issue("alice"))
+    with alice.client() as client:
+        assert client.dry_run(cpu=1).type == "explained"
+        site.host.run("credentials", "withdraw", "alice")
+        site.issue("alice", "--role", "operator")  # a namesake brings nothing back
+        with pytest.raises(AccessDeniedError):
+            client.dry_run(cpu=1)
+    with pytest.raises(AccessDeniedError, match="withdrawn"):
+        asyncio.run(admin.cluster_id(alice.settings()))
+    listed = site.host.run("credentials").stdout
+    assert re.search(r"alice +user +\S+Z +\S+Z\n.*alice +operator +\S+Z +-", listed)
+    assert site.lines["users"][1].split(":")[2] not in listed
+
+
+def test_the_secured_data_is_never_served_without_credentials(site):
+    done = site.host.run("kafka", "--data-dir", site.data, "--port", free_port(), check=False)
+    assert (done.returncode, "a pool with credentials" in done.stderr) == (1, True)
+
+
+@pytest.mark.slow
+def test_a_second_up_on_the_same_data_changes_nothing(site):
+    before = {path: path.read_bytes() for path in (site.data / "access").iterdir()}
+    done = site.host.run("up", "--listen", f"127.0.0.1:{free_port()}", check=False)
+    assert (done.returncode, "in use by another Kafka" in done.stderr) == (1, True)
+    assert {path: path.read_bytes() for path in before} == before
+
+
+@pytest.mark.slow
+def test_a_restart_with_no_flag_keeps_leases_credentials_and_withdrawals(site):
+    stays, leaves, lines = site.account("stays"), site.account("leaves"), site.lines
+    stays.run(*lines["users"])
+    leaves.run(*lines["servers"], "--save-only")
+    wait_grantable(stays, "first")
+    with stays.client() as client:
+        grant = client.request(gpu=1, node="first", ttl_s=600)
+    site.process.terminate()
+    done = site.host.run("credentials", "withdraw", "servers", check=False)
+    assert (done.returncode, "when `slotbus up` next starts" in done.stderr) == (1, True)
+    site.up()
+    assert site.lines == {"users": lines["users"]}
+    assert shlex.split(site.host.run("credentials", "show", "users").stdout)[1:] == lines["users"]
+    with stays.client() as client:
+        assert client.renew(grant.request_id, grant.token).type == "renewed"
+    assert "withdrawn" in leaves.run("nodes", check=False).stderr
+
+
+@pytest.mark.slow
+def test_a_pool_that_began_without_listen_keeps_its_leases():
+    site = Site()
+    try:
+        site.up("--port", site.port)
+        with Client(f"127.0.0.1:{site.port}", timeout_s=60) as client:
+            grant = client.request(gpu=1, ttl_s=600)
+        site.process.terminate()
+        site.up("--listen", "127.0.0.1", "--port", site.port, "--no-join-lines")
+        assert site.lines == {}
+        assert grant.request_id in site.host.run("leases").stdout
+    finally:
+        site.close()
