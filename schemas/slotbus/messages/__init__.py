@@ -38,6 +38,7 @@ from slotbus.messages.nodes import (
     Heartbeat,
     NodeRow,
     Progress,
+    RowUpdate,
     SlotReport,
     decode_table_record,
 )
@@ -83,6 +84,7 @@ __all__ = [
     "Renewed",
     "Request",
     "Revoke",
+    "RowUpdate",
     "SetQuota",
     "SlotReport",
     "Uncordon",

@@ -127,7 +127,7 @@ def _check_plausible(name: str, units: int) -> None:
 
 def _known_profile(value: object) -> ResourceProfile:
     profile = read_profile(value)
-    if profile in (ResourceProfile.UNKNOWN, ResourceProfile.ANY):
+    if profile is ResourceProfile.UNKNOWN or profile is ResourceProfile.ANY:
         raise ResourceError(f"{profile} has no amounts")
     return profile
 

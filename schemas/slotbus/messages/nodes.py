@@ -52,6 +52,13 @@ class Heartbeat(Message):
     usage: dict[DeviceId, DeviceUsage] = {}
 
 
+class Usage(Message):
+    """A heartbeat as one reads it who has checked one that differed only in usage."""
+
+    type: Literal["heartbeat"] = "heartbeat"
+    usage: dict[DeviceId, DeviceUsage] = {}
+
+
 class CordonNote(Part):
     device: DeviceId | None = None
     reason: Text = ""
@@ -104,9 +111,7 @@ class Attachments(Message):
     refused: list[RefusedStart] = []
 
 
-class NodeRow(Message):
-    """A node's row in the slot table. Readers keep the highest version."""
-
+class _RowHead(Message):
     type: Literal["node"] = "node"
     node: Name
     version: Counter
@@ -125,13 +130,24 @@ class NodeRow(Message):
     seq: Counter = Field(0, description="Of the heartbeat that is shown, not of the latest")
     reported_ms: Counter = Field(0, description="When the broker appended that heartbeat")
     applied: Counter = 0
-    inventory: Inventory
-    slots: list[SlotReport] = []
-    usage: dict[DeviceId, DeviceUsage] = {}
 
     @property
     def is_heard(self) -> bool:
         return self.state in ("alive", "cordoned")
+
+
+class NodeRow(_RowHead):
+    """A node's row in the slot table. Readers keep the highest version."""
+
+    inventory: Inventory
+    slots: list[SlotReport] = []
+    usage: dict[DeviceId, DeviceUsage] = {}
+
+
+class RowUpdate(_RowHead):
+    """A row as one reads it who has its inventory already, and has no use for its usage."""
+
+    slots: list[SlotReport] = Field(default_factory=list)
 
 
 class Progress(Message):

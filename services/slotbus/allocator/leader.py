@@ -12,11 +12,10 @@ from slotbus.core.journal import Clock
 from slotbus.core.pool import Core
 from slotbus.ledger import Follower
 from slotbus.ledger.mirror import observe
-from slotbus.ledger.table_feed import TableEvent
+from slotbus.ledger.table_feed import ROWS, TableEvent
 from slotbus.messages import (
     DeadLetter,
     MessageError,
-    NodeRow,
     Request,
     dead_letter,
     decode_command,
@@ -101,7 +100,7 @@ class Leader:
         self.handled[topic], self._next_ends = resume, None
 
     def on_table(self, event: TableEvent) -> None:
-        if isinstance(event, NodeRow):
+        if isinstance(event, ROWS):
             self.core.on_row(event)
             return
         observe(self.core.state, event)

@@ -18,6 +18,8 @@ from slotbus.runtime.vitals import Vitals
 _TICK_S = 0.1
 _CHECK_ENDS_EVERY_S = 0.25
 _MOST_WAITING_INPUTS = 5000
+# A Kafka call takes about this many passes of the event loop, and would wait out a turn in each.
+_PASSES_BETWEEN_TURNS = 16
 _PROGRESS_WITHIN_S = 15.0
 _PARTITIONS = [(topic, 0) for topic in INPUTS]
 
@@ -114,11 +116,12 @@ class Leading:
         while True:
             await self.may_decide.wait()
             self.may_decide.clear()
-            if self._replica.work(time.monotonic()):
+            if has_more := self._replica.work(time.monotonic()):
                 self.may_decide.set()
             self._may_write.set()
             self._has_decided.set()
-            await asyncio.sleep(0)
+            for _ in range(_PASSES_BETWEEN_TURNS if has_more else 1):
+                await asyncio.sleep(0)
 
     async def _write(self, appender: Appender) -> None:
         while True:

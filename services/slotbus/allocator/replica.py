@@ -19,8 +19,7 @@ from slotbus.ledger.encoding import with_decisions
 from slotbus.ledger.mirror import observe
 from slotbus.ledger.snapshot import Snapshot
 from slotbus.ledger.store import lost_ledger
-from slotbus.ledger.table_feed import TableEvent
-from slotbus.messages import NodeRow
+from slotbus.ledger.table_feed import ROWS, TableEvent
 from slotbus.messages.ledger import Batch
 
 KEEP_ALIVE_S = 0.3
@@ -99,7 +98,7 @@ class Replica:
         if self.leader is None:
             observe(self.state, event)
             return
-        if isinstance(event, NodeRow) and max(event.applied, event.assigned) > self.state.seq:
+        if isinstance(event, ROWS) and max(event.applied, event.assigned) > self.state.seq:
             self._suspect(self.leader, event.node, max(event.applied, event.assigned))
         if self._suspicion is None:
             self.leader.on_table(event)

@@ -18,6 +18,7 @@ from slotbus.bus import Bus, BusSettings, OffsetGoneError, Reader, Record, persi
 from slotbus.bus.topic_specs import SPECS
 from slotbus.core.state import PoolState
 from slotbus.ledger import store
+from slotbus.ledger.rows import RowDecoder
 from slotbus.ledger.table_feed import TableEvent, TableFeed
 from slotbus.messages import MessageError, topics
 from slotbus.runtime.logs import get_logger
@@ -92,6 +93,7 @@ class _Life:
             self._bus,
             lambda event: self._on_table(replica, event),
             lambda record, error: _on_unreadable_row(replica, record, error),
+            RowDecoder(replica.state.fleet).decode,
         )
         ledger = self._bus.reader({store.LEDGER: replica.chain.next_offset})
         appender = Appender(self._bus, replica)

@@ -14,8 +14,8 @@ from slotbus.messages.ledger import SnapshotManifest
 from slotbus.runtime.logs import get_logger
 
 _CHECK_EVERY_S = 0.5
-# Snapshots take at most about a tenth of a busy leader's time.
-_REST_FACTOR = 10
+# Packing snapshots takes at most a tenth of a busy leader's time.
+_PERIOD_PER_PACKING = 10
 
 log = get_logger()
 
@@ -26,6 +26,7 @@ class Snapshots:
     ) -> None:
         self._bus, self._replica, self._settings, self._metrics = bus, replica, settings, metrics
         self._announced: asyncio.Queue[tuple[Snapshot, Announcement]] = asyncio.Queue()
+        self._packing_s = 0.0
 
     def on_announced(self, announcement: Announcement) -> None:
         if announcement.snapshot is not None:
@@ -41,7 +42,7 @@ class Snapshots:
                 await asyncio.sleep(_CHECK_EVERY_S)
             self._replica.wants_snapshot = True
             snapshot, announcement = await self._announced.get()
-            began = time.monotonic()
+            began, self._packing_s = time.monotonic(), 0.0
             try:
                 await self._store(snapshot, announcement)
                 # Replaying a ledger as long as the snapshot takes about as long as loading it.
@@ -51,7 +52,8 @@ class Snapshots:
                 await self._trim()
             except BusError as error:
                 log.warning("snapshot or trim failed; will try again", cause=str(error))
-            await asyncio.sleep(min(_REST_FACTOR * (time.monotonic() - began), 60) + _CHECK_EVERY_S)
+            rest_s = began + _PERIOD_PER_PACKING * self._packing_s - time.monotonic()
+            await asyncio.sleep(max(rest_s, _CHECK_EVERY_S))
 
     async def _manifests(self) -> list[tuple[int, SnapshotManifest]]:
         return await store.read_manifests(self._bus)
@@ -59,12 +61,12 @@ class Snapshots:
     async def _store(self, snapshot: Snapshot, announcement: Announcement) -> None:
         writer = self._bus.writer()
         try:
-            offsets = [
-                (
-                    await writer.send(topics.SNAPSHOTS, raw, key=key, partition=store.SLICES[1])
-                ).offset
-                for key, raw in snapshot.slices()
-            ]
+            offsets, resumed_at = [], time.thread_time()
+            for key, raw in snapshot.slices():
+                self._packing_s += time.thread_time() - resumed_at
+                ack = await writer.send(topics.SNAPSHOTS, raw, key=key, partition=store.SLICES[1])
+                offsets.append(ack.offset)
+                resumed_at = time.thread_time()
             tip = announcement.tip
             manifest = snapshot.manifest(tip, announcement.ledger_bytes, offsets[0], offsets[-1])
             if await store.read_slices(self._bus, manifest, keep=False) is None:

@@ -2,7 +2,7 @@
 
 from slotbus.core.machine import machine_of
 from slotbus.core.node import Closure, Node, Sighting
-from slotbus.messages import NodeRow, Progress
+from slotbus.messages import NodeRow, Progress, RowUpdate
 from slotbus.messages.nodes import STALE_PARTITION_S
 
 
@@ -38,7 +38,7 @@ class Fleet:
             node = self.nodes[name] = Node(name)
         return node
 
-    def observe(self, row: NodeRow) -> Node | None:
+    def observe(self, row: NodeRow | RowUpdate) -> Node | None:
         """Take in a row, and return its node unless a newer row is known."""
         node = self.node(row.node)
         if row.version <= node.sighting.version:
@@ -53,7 +53,7 @@ class Fleet:
             row.leases,
             tuple(row.slots),
         )
-        if (machine := machine_of(row.inventory)) != node.machine:
+        if isinstance(row, NodeRow) and (machine := machine_of(row.inventory)) != node.machine:
             node.machine = machine
             self.reshaped(node)
         self.review(node)
@@ -77,6 +77,9 @@ class Fleet:
             self._fresh = fresh
             for node in self.nodes.values():
                 self.review(node)
+
+    def has_machine(self, name: str) -> bool:
+        return name in self.nodes and self.nodes[name].machine is not None
 
     def is_current(self, node: Node) -> bool:
         return node.sighting.partition in self._fresh

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from slotbus.core.machine import Machine
 from slotbus.core.slots import Slot
 from slotbus.messages import SlotReport
-from slotbus.resources import ResourceProfile
+from slotbus.resources import UNIT, ResourceProfile
 
 SlotKey = tuple[int, int]
 """A lease's token, and the slot's place in the lease."""
@@ -19,7 +19,7 @@ class DeviceUse(NamedTuple):
     amounts: ResourceProfile = ResourceProfile.ZERO
 
 
-UNUSED = DeviceUse()
+UNUSED, _TAKEN_WHOLE = DeviceUse(), DeviceUse(UNIT)
 
 
 class Sighting(NamedTuple):
@@ -85,9 +85,10 @@ class Node:
             share, memory, amounts = self.device_use.get(device.id, UNUSED)
             if device.amounts is not None:
                 amounts = (amounts.merge if sign > 0 else amounts.subtract)(device.amounts)
-            if share := share + sign * device.share:
-                self.device_use[device.id] = DeviceUse(
-                    share, memory + sign * device.memory, amounts
+            use = (share + sign * device.share, memory + sign * device.memory, amounts)
+            if use[0]:
+                self.device_use[device.id] = (
+                    _TAKEN_WHOLE if use == _TAKEN_WHOLE else DeviceUse(*use)
                 )
             else:
                 del self.device_use[device.id]

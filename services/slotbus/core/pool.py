@@ -9,7 +9,10 @@ from slotbus.core.operations import Operations
 from slotbus.core.queueing.scheduler import Scheduler, Start
 from slotbus.core.reconcile import Reconciler
 from slotbus.core.state import PoolState
-from slotbus.messages import ClientMessage, Command, Explanation, NodeRow, ledger
+from slotbus.messages import ClientMessage, Command, Explanation, NodeRow, RowUpdate, ledger
+
+# A search for victims looks at every preemptible lease, so it costs as much as many grants.
+_MOVES_PER_PREEMPTION = 50
 
 
 class Core:
@@ -37,20 +40,22 @@ class Core:
     def on_command(self, command: Command) -> None:
         self.operations.handle(command)
 
-    def on_row(self, row: NodeRow) -> None:
+    def on_row(self, row: NodeRow | RowUpdate) -> None:
         if node := self.state.fleet.observe(row):
             self.reconciler.reconcile(node)
 
     def settle(self, most: int = 500) -> bool:
         """Start, or make room for, what waits. False if it stopped at `most` moves."""
         journal = self.journal
-        for _ in range(most):
+        while most > 0:
+            most -= 1
             move = self.scheduler.next_move(journal.clock.wall)
             if move is None:
                 return True
             if isinstance(move, Start):
                 journal.grant(move.waiting, move.slots)
                 continue
+            most -= _MOVES_PER_PREEMPTION
             grace_s = self.state.settings.preemption_grace_s
             for victim in move.victims:
                 journal.evict(victim, "preempted", move.detail, grace_s, move.waiting.id)

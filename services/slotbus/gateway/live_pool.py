@@ -144,7 +144,7 @@ class LivePool:
                 self._names = None
             if known is None or event.version > known.version:
                 self.rows[event.node], self.usage[event.node] = event, event.usage
-        else:
+        elif isinstance(event, str):
             self._names = None
             for by_node in (self.rows, self.usage, self._cards):
                 by_node.pop(event, None)

@@ -9,8 +9,8 @@ from slotbus.core.queueing.scheduler import Scheduler
 from slotbus.core.state import PoolState
 from slotbus.ledger import store
 from slotbus.ledger.follower import Follower
-from slotbus.ledger.table_feed import TableEvent, TableFeed
-from slotbus.messages import NodeRow, Progress, topics
+from slotbus.ledger.table_feed import ROWS, TableEvent, TableFeed
+from slotbus.messages import Progress, topics
 from slotbus.messages.ledger import Batch
 
 
@@ -111,7 +111,7 @@ class Mirror:
 
 
 def observe(state: PoolState, event: TableEvent) -> None:
-    if isinstance(event, NodeRow):
+    if isinstance(event, ROWS):
         state.fleet.observe(event)
     elif isinstance(event, Progress):
         state.fleet.observe_progress(event)

@@ -1,12 +1,15 @@
 """Reading the slot table, which says what the ledger's nodes have and whether they live."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable
 
-from slotbus.bus import Bus, OffsetGoneError, Partition, Reader, Record, persistently
-from slotbus.messages import MessageError, NodeRow, Progress, decode_table_record, topics
+from slotbus.bus import Bus, OffsetGoneError, Reader, Record, persistently
+from slotbus.ledger.rows import Backlog
+from slotbus.messages import MessageError, NodeRow, Progress, RowUpdate, decode_table_record, topics
 
-TableEvent = NodeRow | Progress | str
+ROWS = (NodeRow, RowUpdate)
+TableEvent = NodeRow | RowUpdate | Progress | str
 """A row, a partition's progress, or the name of a node whose row is gone."""
 
 _RECORDS_PER_TURN = 100
@@ -18,14 +21,18 @@ class TableFeed:
         bus: Bus,
         on_event: Callable[[TableEvent], None],
         on_unreadable: Callable[[Record, MessageError], None] | None = None,
+        decode: Callable[[bytes], TableEvent] = decode_table_record,
     ) -> None:
         self._bus, self._on_event, self._on_unreadable = bus, on_event, on_unreadable
+        self._decode = decode
         self._reader: Reader | None = None
+        self._backlog = Backlog()
 
     async def catch_up(self) -> None:
         reader = await self._opened()
         async for polled in reader.until():
-            await self._deliver(polled)
+            await self._deliver(self._backlog.sift(itertools.chain(*polled.values())))
+        await self._deliver(self._backlog.take())
 
     async def follow(self) -> None:
         while True:
@@ -38,7 +45,8 @@ class TableFeed:
 
     async def _poll(self) -> None:
         try:
-            await self._deliver(await (await self._opened()).poll(1.0))
+            polled = await (await self._opened()).poll(1.0)
+            await self._deliver(itertools.chain(*polled.values()))
         except OffsetGoneError:
             # Rows carry versions, so reading them all again does no harm.
             await self.close()
@@ -49,21 +57,22 @@ class TableFeed:
             self._reader = self._bus.reader(await self._bus.start_offsets(partitions))
         return self._reader
 
-    async def _deliver(self, polled: Mapping[Partition, Sequence[Record]]) -> None:
-        for records in polled.values():
-            for count, record in enumerate(records, start=1):
-                try:
-                    event = table_event(record.key, record.value)
-                except MessageError as error:
-                    if self._on_unreadable:
-                        self._on_unreadable(record, error)
-                else:
-                    self._on_event(event)
-                if count % _RECORDS_PER_TURN == 0:
-                    await asyncio.sleep(0)
+    async def _deliver(self, records: Iterable[Record]) -> None:
+        for count, record in enumerate(records, start=1):
+            try:
+                event = table_event(record.key, record.value, self._decode)
+            except MessageError as error:
+                if self._on_unreadable:
+                    self._on_unreadable(record, error)
+            else:
+                self._on_event(event)
+            if count % _RECORDS_PER_TURN == 0:
+                await asyncio.sleep(0)
 
 
-def table_event(key: bytes | None, value: bytes | None) -> TableEvent:
-    if value is None:
-        return (key or b"").decode(errors="replace")
-    return decode_table_record(value)
+def table_event(
+    key: bytes | None,
+    value: bytes | None,
+    decode: Callable[[bytes], TableEvent] = decode_table_record,
+) -> TableEvent:
+    return (key or b"").decode(errors="replace") if value is None else decode(value)

@@ -1,10 +1,12 @@
 """Heartbeats and assignments, checked and cut down to what a row needs."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 from slotbus.messages import Assignment, Heartbeat, MessageError, NodeRow, limits, pack, unpack
 from slotbus.messages.fields import check_node_amounts
+from slotbus.messages.nodes import Usage
 from slotbus.messages.table import SavedNode
 from slotbus.resources import ResourceError, ResourceProfile
 
@@ -12,7 +14,8 @@ from slotbus.resources import ResourceError, ResourceProfile
 MAX_HEARTBEAT_BYTES = limits.MAX_RECORD_BYTES // 2
 MAX_CORDONS_BYTES = limits.MAX_RECORD_BYTES // 5
 
-_SHOWN = {"reporter", "incarnation", "applied", "inventory", "slots", "usage"}
+_SHOWN = {"reporter", "incarnation", "applied", "inventory", "slots"}
+_FEW_SLOTS = 32
 
 
 class Beat(NamedTuple):
@@ -50,15 +53,25 @@ class Report:
     total: ResourceProfile
     packed: bytes
     """Its fields of the row as a msgpack map, so that an assignment need not encode them again."""
+    usage: bytes
+    """Likewise, and apart because it changes far more often."""
+
+    def __post_init__(self) -> None:
+        if len(self.packed) + len(self.usage) > MAX_HEARTBEAT_BYTES:
+            raise MessageError(f"its row would be over {MAX_HEARTBEAT_BYTES:,} bytes")
 
     @classmethod
     def of(cls, source: Heartbeat | NodeRow, time_ms: int) -> Self:
         total = source.inventory.total
         _check_plausible("inventory.total", total)
         packed = pack(source.model_dump(include=_SHOWN, exclude_defaults=True))
-        if len(packed) > MAX_HEARTBEAT_BYTES:
-            raise MessageError(f"its row would be over {MAX_HEARTBEAT_BYTES:,} bytes")
-        return cls(source.reporter, source.incarnation, source.seq, time_ms, total, packed)
+        whose = (source.reporter, source.incarnation)
+        return cls(*whose, source.seq, time_ms, total, packed, _packed_usage(source))
+
+    def with_usage(self, beat: Beat, time_ms: int) -> "Report":
+        """For a heartbeat that has the content of this one."""
+        usage, whose = _packed_usage(Usage.from_wire(beat.body)), (self.reporter, self.incarnation)
+        return Report(*whose, beat.seq, time_ms, self.total, self.packed, usage)
 
     def is_newer_than(self, other: "Report") -> bool:
         if self.incarnation == other.incarnation:
@@ -76,10 +89,9 @@ class Booking(NamedTuple):
 
     @classmethod
     def of(cls, assignment: Assignment) -> Self:
-        allocated = ResourceProfile.ZERO
+        profiles = tuple([slot.profile for slot in assignment.slots])
         try:
-            for slot in assignment.slots:
-                allocated = allocated.merge(slot.profile)
+            allocated = (_merged if len(profiles) > _FEW_SLOTS else _merged_before)(profiles)
         except ResourceError as error:
             raise MessageError(f"slots: {error}") from None
         leases = len({slot.request_id for slot in assignment.slots})
@@ -114,6 +126,18 @@ class Booking(NamedTuple):
             "leases": self.leases,
             "cordons": self.cordons,
         }
+
+
+def _packed_usage(source: Heartbeat | NodeRow | Usage) -> bytes:
+    return pack(source.model_dump(include={"usage"}, exclude_defaults=True))
+
+
+def _merged(profiles: tuple[ResourceProfile, ...]) -> ResourceProfile:
+    return functools.reduce(ResourceProfile.merge, profiles, ResourceProfile.ZERO)
+
+
+# A fleet repeats a few combinations of slots.
+_merged_before = functools.lru_cache(maxsize=4096)(_merged)
 
 
 def _check_plausible(field: str, profile: ResourceProfile) -> None:

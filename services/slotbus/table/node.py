@@ -121,7 +121,8 @@ class Node:
             "seq": self.report.seq,
             "reported_ms": self.report.time_ms,
         }
-        return _joined(pack(fields), pack(self.booking.to_wire()), self.report.packed)
+        booking = pack(self.booking.to_wire())
+        return _joined(pack(fields), booking, self.report.packed, self.report.usage)
 
 
 def _joined(*maps: bytes) -> bytes:

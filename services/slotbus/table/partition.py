@@ -112,11 +112,16 @@ class PartitionTable:
             self._on_tick(Tick.decode(value))
             return
         beat, node = Beat.read(value), self.nodes.get(key or b"")
-        if key and node and self._is_routine(node, beat, time_ms):
-            if beat.seq >= node.seq:
-                node.seq, node.heard_ms = beat.seq, time_ms
-                self._hear(key, node)
-            return
+        if key and node and node.report and node.is_alive and beat.content == node.content:
+            # It says no more than that the node is still there, and perhaps new usage.
+            if beat.usage == node.usage or 0 <= time_ms - node.report.time_ms < USAGE_INTERVAL_MS:
+                if beat.seq >= node.seq:
+                    node.seq, node.heard_ms = beat.seq, time_ms
+                    self._hear(key, node)
+                return
+            if beat.seq >= node.seq and not self._is_replaying:
+                self._accept(key, node, beat, node.report.with_usage(beat, time_ms), "alive")
+                return
         heartbeat = Heartbeat.from_wire(beat.body)
         key, report = self._checked_key(key, heartbeat.node), Report.of(heartbeat, time_ms)
         node = self._node(key)
@@ -199,12 +204,6 @@ class PartitionTable:
             self.nodes[key] = Node(key.decode())
         return self.nodes[key]
 
-    def _is_routine(self, node: Node, beat: Beat, time_ms: int) -> bool:
-        """Whether it says no more than that the node is still there."""
-        if not (node.is_alive and node.report and beat.content == node.content):
-            return False
-        return beat.usage == node.usage or 0 <= time_ms - node.report.time_ms < USAGE_INTERVAL_MS
-
     def _is_outdated(self, node: Node, heartbeat: Heartbeat, time_ms: int) -> bool:
         if node.report is None:
             return node.forgotten_ms is not None and time_ms <= node.forgotten_ms
@@ -242,7 +241,7 @@ class PartitionTable:
         shown, was_validated = node.report, beat.content == node.content
         is_same_state = liveness == node.liveness
         node.content, node.usage = beat.content, beat.usage
-        if shown and is_same_state and report.packed == shown.packed:
+        if shown and is_same_state and (report.packed, report.usage) == (shown.packed, shown.usage):
             node.seq, node.heard_ms = report.seq, report.time_ms
             self._hear(key, node)
             return

@@ -1,6 +1,7 @@
 """What is free on a node, and the sums over live nodes."""
 
 import contextlib
+import functools
 from typing import NamedTuple
 
 from slotbus.messages import Progress
@@ -15,15 +16,16 @@ class Amounts(NamedTuple):
     allocated: ResourceProfile = ResourceProfile.ZERO
     free: ResourceProfile = ResourceProfile.ZERO
 
-    @classmethod
-    def of(cls, total: ResourceProfile, allocated: ResourceProfile) -> "Amounts":
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def of(total: ResourceProfile, allocated: ResourceProfile) -> "Amounts":
         taken = allocated
         if not total.covers(allocated):  # the machine shrank under its leases
             has = total.units
             taken = ResourceProfile.from_units(
                 {name: min(count, has.get(name, 0)) for name, count in allocated.units.items()}
             )
-        return cls(total, allocated, total.subtract(taken))
+        return Amounts(total, allocated, total.subtract(taken))
 
 
 class Totals:

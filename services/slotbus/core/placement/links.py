@@ -22,8 +22,7 @@ def best_connected(idle: Sequence[Card], count: int) -> Sequence[Card]:
 
     Of equal sets it takes the one least tied to the cards that stay, which keeps those together.
     """
-    first = idle[0]
-    if count == len(idle) or all(not card.links and card.numa == first.numa for card in idle):
+    if count == len(idle) or _are_alike(idle):
         return idle[:count]
     if len(idle) > _MOST_CONSIDERED:
         idle = sorted(idle, key=lambda card: (card.numa is None, card.numa))
@@ -33,6 +32,14 @@ def best_connected(idle: Sequence[Card], count: int) -> Sequence[Card]:
     ids = [card.id for card in idle]
     links = tuple([tuple(map(card.links.get, ids)) for card in idle])
     return [idle[place] for place in _choose(links, tuple([card.numa for card in idle]), count)]
+
+
+def _are_alike(cards: Sequence[Card]) -> bool:
+    numa = cards[0].numa
+    for card in cards:  # noqa: SIM110 (a generator takes twice as long, on the path of each grant)
+        if card.links or card.numa != numa:
+            return False
+    return True
 
 
 @functools.lru_cache(maxsize=1024)

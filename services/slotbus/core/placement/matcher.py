@@ -100,7 +100,7 @@ def _cards_asked(
         if resource in units and cards[0].capacity is None
     }
     if gpu_memory:
-        asked[GPU] = machine.cards.get(GPU, ())
+        asked[GPU] = [card for card in machine.cards.get(GPU, ()) if card.capacity is None]
     if machine.metered and _metered_amounts(machine.metered, units):
         asked[METERED] = machine.metered
     return asked
@@ -194,7 +194,10 @@ def _shared_picks(
     most = 0
     for card in cards:
         free_share, free_memory = room_on(node, card)
-        most = max(most, free_memory if memory else free_share)
+        if (free := free_memory if memory else free_share) > most:
+            most = free
+        if free_share < share:
+            continue
         taken_share, taken_memory = booking(card.memory, share, memory)
         if taken_share <= free_share and taken_memory <= free_memory:
             # The smallest share first: it leaves most of the node's total to a gang's other slots.
@@ -244,7 +247,7 @@ def _slot(
     devices = tuple([part for _, part in pick])
     items = []
     named = len(devices)
-    for resource in {pool.resource: None for pool in machine.pools}:
+    for resource in {pool.resource: None for pool in machine.pools} if machine.pools else ():
         if wanted := profile.units.get(resource, 0):
             count, fraction = divmod(wanted, UNIT)
             if (named := named + count) * shape.count > MAX_NAMED_PER_LEASE:
