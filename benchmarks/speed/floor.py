@@ -3,6 +3,7 @@
 python -m benchmarks.speed.floor KAFKA PREFIX
 """
 
+import logging
 import sys
 
 import msgpack
@@ -39,4 +40,5 @@ async def relay(kafka: str, prefix: str) -> None:
 
 
 if __name__ == "__main__":
+    logging.disable(logging.WARNING)
     uvloop.run(relay(*sys.argv[1:]))

@@ -37,7 +37,7 @@ async def floor(brokers: Brokers, plan: Plan, count: int) -> Figures:
     """The same client, topics and measurements as for Slotbus."""
     async with bench_pool(*brokers) as pool:
         with _helper("floor", pool, pool.bus.settings.kafka, pool.bus.settings.prefix):
-            driver, bodies = await Driver.open(pool.bus, pool.check), itertools.repeat(ONE_GPU)
+            driver, bodies = Driver(pool.bus, pool.check), itertools.repeat(ONE_GPU)
             await driver.hold(bodies, count // 2)
             await phases.idle(driver, bodies, plan.warm_up_s)
             figures = {

@@ -39,21 +39,17 @@ class Change(NamedTuple):
 class Driver:
     """Messages carry a secret and a nonce, as those of Slotbus's own client do."""
 
-    def __init__(self, bus: Bus, end: int, check: Callable[[], None]) -> None:
+    def __init__(self, bus: Bus, check: Callable[[], None]) -> None:
         """`check` is called while no answer comes, and raises if it knows why."""
         self.held: list[Held] = []
         self.changes: list[Change] = []
         self.granted = self.rejected = self.ended = 0
-        self._reader, self._writer, self._check = bus.reader({_PARTITION: end}), bus.writer(), check
+        self._reader, self._writer, self._check = bus.reader({_PARTITION: 0}), bus.writer(), check
         self._pack: Callable[[Outgoing], bytes] = msgpack.Packer().pack
         self._nonces = itertools.count(secrets.randbits(52))
         self._random = random.Random()
         self._secrets: dict[str, str] = {}
         self._releasing: dict[str, Held] = {}
-
-    @classmethod
-    async def open(cls, bus: Bus, check: Callable[[], None]) -> "Driver":
-        return cls(bus, (await bus.end_offsets([_PARTITION]))[_PARTITION], check)
 
     def requests(self, bodies: Iterator[Outgoing], count: int, wait_s: float = 0) -> list[Envelope]:
         envelopes = []

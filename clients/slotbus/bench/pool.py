@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
-from slotbus.bus import Bus, BusSettings, admin
+from slotbus.bus import Bus, BusSettings, admin, persistently
 from slotbus.bus.topic_specs import SPECS
 from slotbus.launch.parts import Verbs, service_parts
 from slotbus.launch.supervisor import READY_DEADLINE_S, Part
@@ -71,6 +71,8 @@ async def bench_pool(
         bus = await stack.enter_async_context(Bus(settings))
         await bus.ensure_topics(*SPECS)
         stack.push_async_callback(_delete_topics, bus)
+        # A new partition takes no call until its broker has made its files.
+        await persistently(lambda: bus.end_offsets([p for n in SPECS for p in bus.partitions(n)]))
         pool = BenchPool(bus, log_dir, kafka_pid)
         stack.callback(pool.stop)
         yield pool

@@ -18,6 +18,7 @@ from slotbus.bench.workload import Workload, read_workload, write_uniform_nodes
 from slotbus.bus import BusSettings
 from slotbus.launch.demo import shut_out_own_settings
 from slotbus.local_kafka import LocalKafka, single_broker
+from slotbus.runtime.logs import configure_logging
 from slotbus.runtime.service import first_cause
 
 T = TypeVar("T")
@@ -77,6 +78,7 @@ def run_until_signalled(main: Coroutine[Any, Any, T]) -> T:
                 )
         return await task
 
+    configure_logging("bench", libraries=False, default_level="warning")
     # A pause of the client's would be booked as the pool's latency.
     gc.set_threshold(100_000, 50, 1000)
     try:

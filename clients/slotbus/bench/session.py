@@ -37,7 +37,7 @@ class Session:
     @classmethod
     async def join(cls, pool: BenchPool, workload: Workload) -> "Session":
         """Returns once the allocator would grant on every node."""
-        driver = await Driver.open(pool.bus, pool.check)
+        driver = Driver(pool.bus, pool.check)
         missing, give_up_at = workload.nodes, time.monotonic() + NO_ANSWER_S
         while True:
             answers = await driver.exchange(driver.dry_runs(missing))
