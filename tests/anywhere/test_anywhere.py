@@ -209,6 +209,7 @@ def test_a_folder_that_is_missing_there_is_named_and_the_lease_released(site, tm
     assert site.ending(lease)["reason"] == "released"
 
 
+@pytest.mark.slow
 def test_the_remote_program_can_be_named_and_a_missing_command_gives_127(site, tmp_path):
     program = tmp_path / "my slotbus"
     program.write_text(f'#!/bin/sh\ntouch "$0.used"; exec {sys.executable} -m slotbus.cli "$@"\n')
@@ -276,6 +277,7 @@ def test_a_detached_job_outlives_its_terminal_and_logs_follows_it(site, tmp_path
     assert afterwards.stdout.endswith("first\nlast\n")
 
 
+@pytest.mark.slow
 def test_a_gang_detaches_on_this_machine_with_no_ssh(site, tmp_path):
     env, run = {"SLOTBUS_SSH": "false"}, ("run", "--detach", "--gpu", "1", "--count", "2")
     script = "echo $SLOTBUS_LEASE_NODE; echo $$ >$RANK; exec sleep 600"
@@ -333,6 +335,7 @@ def test_a_long_sweep_queues_few_and_an_interrupted_job_is_not_a_success(site, t
         site.ending(request_id)
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_around_a_machine_that_is_down_and_stops_if_all_are(site, tmp_path):
     site.wait_free("far1")
     (tmp_path / "jobs").write_text("true 1\ntrue 2\ntrue 3\n")
@@ -392,6 +395,7 @@ def test_a_program_books_its_own_card_and_lives_on(site):
     site.wait_free("here")
 
 
+@pytest.mark.slow
 def test_a_program_is_confined_only_while_it_holds_its_lease(site):
     text = """
         import errno, os
@@ -417,6 +421,7 @@ def test_a_program_is_confined_only_while_it_holds_its_lease(site):
         assert program(site, text, env).stdout.split() == ["3", "0"]
 
 
+@pytest.mark.slow
 def test_a_release_waits_for_a_reporter_that_is_away(site):
     text = """
         import os, signal
