@@ -62,7 +62,7 @@ def test_keyboard_alone_searches_and_opens_a_node_and_its_lease(page):
         page.wait_for_event("response", lambda response: "/map" in response.url)
     page.keyboard.press("Enter")
     expect(page.locator("main h1")).to_have_text("n1")
-    expect(page.locator("tr", has_text="Xid 79")).to_contain_text("Unhealthy")
+    expect(page.locator("main tr", has_text="Xid 79")).to_contain_text("Unhealthy")
     page.get_by_role("link", name="notebook").first.press("Enter")
     expect(page.locator("main h1")).to_have_text("notebook")
     expect(page.locator("main")).to_contain_text("no work for 2h")

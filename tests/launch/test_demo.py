@@ -3,6 +3,7 @@
 import re
 import shlex
 import signal
+import urllib.request
 
 import pytest
 
@@ -29,6 +30,9 @@ def test_the_demo_keeps_working_and_the_commands_it_offers_work():
         demo.wait_log("Ctrl-C", 170)
         assert f"export SLOTBUS_KAFKA={pool.kafka}" in demo.log()
         assert '"type": "granted"' in demo.log()
+        (dashboard,) = re.findall(r"http://127\.0\.0\.1:\d+/", demo.log())
+        with urllib.request.urlopen(f"{dashboard}api/v1/nodes") as response:
+            assert b"h100-1" in response.read()
         toured = set(pool.wire.latest_answers())
         commands = re.findall(r"^    slotbus (.*)", demo.log(), re.MULTILINE)
         assert commands

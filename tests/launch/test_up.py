@@ -58,10 +58,14 @@ def test_up_restarts_what_dies_and_a_job_and_its_lease_outlive_it():
 
 
 def test_a_kafka_named_in_the_file_is_used_and_no_reporter_starts(pool):
-    config, health = pool.dir / "config.toml", two_free_ports()
+    config, health = pool.dir / "config.toml", three_free_ports()
     config.write_text(f'kafka = "{pool.kafka}"\n')
     options = ("--no-reporter", "--config", config, "--health-port", health)
-    up = start_up(pool, *options, env={"SLOTBUS_KAFKA": None})
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        env = {"SLOTBUS_KAFKA": None, "SLOTBUS_PORT": taken.getsockname()[1]}
+        up = start_up(pool, *options, env=env)
+    with urllib.request.urlopen(re.findall(r"event=ready url=(\S+)", up.log())[0]) as dashboard:
+        assert b"<title>Slotbus" in dashboard.read()
     assert pids_of(up, "kafka") == pids_of(up, "reporter") == []
     pool.add_node("n1", gpu=1)
     assert pool.wire.request({"gpu": 1})["type"] == "granted"
@@ -73,12 +77,13 @@ def test_a_kafka_named_in_the_file_is_used_and_no_reporter_starts(pool):
     assert processes_of(pool.dir) == []
 
 
-def two_free_ports():
+def three_free_ports():
     while True:
         port = free_port()
-        with socket.socket() as following:
+        with socket.socket() as second, socket.socket() as third:
             try:
-                following.bind(("127.0.0.1", port + 1))
+                second.bind(("127.0.0.1", port + 1))
+                third.bind(("127.0.0.1", port + 2))
             except OSError:
                 continue
         return port

@@ -12,7 +12,7 @@ from slotbus.bus import BusSettings
 from slotbus.client import Client
 from slotbus.launch.parts import POOL_SERVICES, kafka_part, service_parts
 from slotbus.launch.supervisor import Supervisor
-from slotbus.local_kafka import LocalKafka, single_broker
+from slotbus.local_kafka import LocalKafka, free_port, single_broker
 from slotbus.runtime.errors import SlotbusError
 from slotbus.runtime.logs import configure_logging
 from slotbus.runtime.service import ServiceSettings
@@ -52,7 +52,7 @@ def demo_pool(port: int | None) -> Iterator[DemoPool]:
     """Ready for requests on every machine. Leaves no process or file behind."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slotbus-demo-")))
-        _shut_out_own_settings(folder)
+        shut_out_own_settings(folder)
         configure_logging("demo", libraries=False, default_level="warning")
         broker = LocalKafka(single_broker(folder / "kafka", port, short_lived=True))
         supervisor = stack.enter_context(Supervisor())
@@ -65,7 +65,7 @@ def demo_pool(port: int | None) -> Iterator[DemoPool]:
         yield DemoPool(bus, client, supervisor, folder)
 
 
-def _shut_out_own_settings(folder: Path) -> None:
+def shut_out_own_settings(folder: Path) -> None:
     """The user's brokers, credentials and tenant belong to a real pool."""
     for name in list(os.environ):
         if name.startswith("SLOTBUS_") and name not in _KEPT_VARIABLES:
@@ -80,6 +80,14 @@ def _write_node_list(folder: Path) -> Path:
     path = folder / "nodes.csv"
     path.write_text("\n".join(["sn,cpu_milli,memory_mib,gpu,model", *rows, ""]))
     return path
+
+
+def start_dashboard(pool: DemoPool) -> str:
+    """Gives its address."""
+    port = free_port()
+    verbs = {"gateway": ["--port", str(port)]}
+    pool.supervisor.start(service_parts(verbs, pool.bus, ServiceSettings(), log_dir=pool.folder))
+    return f"http://127.0.0.1:{port}/"
 
 
 def _await_fleet(client: Client, supervisor: Supervisor) -> None:

@@ -26,7 +26,7 @@ def run_up(
 ) -> None:
     """Until a signal. Jobs are no children of any part, so they outlive it."""
     configure_logging("up")
-    verbs = dict(POOL_SERVICES)
+    verbs: dict[str, Sequence[str]] = {**POOL_SERVICES, "gateway": ["--or-any-port"]}
     if reporter_arguments is not None:
         verbs["reporter"] = reporter_arguments
     with until_signalled(), contextlib.ExitStack() as stack:

@@ -16,6 +16,7 @@ from slotbus.messages import Answer, Granted
 _ARRIVAL_S = 1.5
 _RUNTIME_S = (10, 40)
 _WAIT_S = 45
+_GPU_QUOTAS = {"vision": 16, "speech": 12, "search": 12}
 
 
 class Job(NamedTuple):
@@ -64,12 +65,14 @@ def _granted(answer: Answer) -> Granted:
 
 def keep_busy(pool: DemoPool) -> NoReturn:
     """Jobs come at random, wait their turn, hold a lease for a while and go."""
+    for tenant, gpus in _GPU_QUOTAS.items():
+        pool.client.set_quota(tenant, limit={"gpu": gpus})
     numbers = itertools.count(100)
     while True:
         (job,) = random.choices(_JOBS, [job.frequency for job in _JOBS])
         terms = job.terms | Terms(
             request_id=f"{job.name}-{next(numbers)}",
-            tenant=random.choice(("vision", "speech", "search")),
+            tenant=random.choice(list(_GPU_QUOTAS)),
             wait_s=_WAIT_S,
         )
         threading.Thread(target=_hold, args=(pool.client, terms), daemon=True).start()

@@ -19,6 +19,7 @@ app = typer.Typer()
 
 _EXIT_INTERRUPTED = 130
 _TO_TRY = (
+    "slotbus top",
     "slotbus nodes",
     "slotbus leases",
     "slotbus queue",
@@ -36,7 +37,7 @@ def demo(
     as_json: options.Json = False,
 ) -> None:
     """Try Slotbus: a temporary Kafka, the services, and a made-up fleet and workload."""
-    from slotbus.launch.demo import FLEET, demo_pool
+    from slotbus.launch.demo import FLEET, demo_pool, start_dashboard
     from slotbus.launch.signals import until_signalled
     from slotbus.launch.workload import keep_busy, tour
 
@@ -50,19 +51,20 @@ def demo(
                 print(f"\n{story}", *describe_answer(answer), sep="\n  ", flush=True)
         if once:
             return
-        _say(_invitation(pool))
+        _say(_invitation(pool, start_dashboard(pool)))
         keep_busy(pool)
     raise typer.Exit(_EXIT_INTERRUPTED if once else 0)
 
 
-def _invitation(pool: "DemoPool") -> str:
+def _invitation(pool: "DemoPool", dashboard: str) -> str:
     commands = [f"export SLOTBUS_KAFKA={pool.bus.kafka}", *_TO_TRY]
     scripts = Path(sysconfig.get_path("scripts"))
     if shutil.which("slotbus") is None:
         commands.insert(0, f'export PATH={shlex.quote(str(scripts))}:"$PATH"')
     return "\n".join(
         [
-            "\nMade-up jobs now come and go. In another terminal, try:\n",
+            f"\nMade-up jobs now come and go. Watch them on the dashboard:\n\n    {dashboard}",
+            "\nIn another terminal, try:\n",
             *(f"    {command}" for command in commands),
             f"\nLogs are in {pool.folder}. Ctrl-C stops everything and removes it.",
         ]
