@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test simulation chaos lint format install constraints
+.PHONY: demo test simulation chaos failover lint format install constraints
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/slotbus demo $(ARGS)
@@ -24,6 +24,9 @@ simulation: install
 
 chaos: install
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+failover: install
+	$(BIN)/python -m tests.chaos.failover $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Measures how soon grants resume without the leader, and how long a dead node still gets them."""
 
 import argparse
+import functools
 import json
 import math
 import os
@@ -13,7 +14,7 @@ from tests.chaos.rig import leader_among
 from tests.support import Pool, wait_for
 from tests.support.brokers import own_broker
 
-_REPORTERS = 5
+_REPORTERS = 10
 _REFUSED_FOR_S, _GIVE_UP_S = 3, 60
 
 
@@ -42,7 +43,6 @@ def time_takeover(pool, allocators, *, kill):
 
 def time_dead_node(pool, node, reporter):
     """From SIGKILL of its reporter, at any point between two heartbeats, to its last grant."""
-    pool.wait_grantable(node)
     time.sleep(random.uniform(0, 2.5))
     began = last = time.monotonic()
     reporter.kill()
@@ -51,8 +51,7 @@ def time_dead_node(pool, node, reporter):
         if answer["type"] == "granted":
             last = time.monotonic()
             pool.wire.release(answer)
-        time.sleep(0.05)
-    reporter.restart().wait_ready()
+        time.sleep(0.1)
     return last - began
 
 
@@ -63,11 +62,10 @@ def measure(pool, trials):
     for name, kill in (("after SIGKILL", True), ("after SIGSTOP", False)):
         figures[name] = summary([time_takeover(pool, allocators, kill=kill) for _ in range(trials)])
     options = ("cpus:8;mem:8192", "--isolation", "environment")
-    nodes = {f"r{n}": pool.start_reporter(f"r{n}", *options) for n in range(_REPORTERS)}
-    seconds = []
-    with ThreadPoolExecutor(_REPORTERS) as threads:
-        while len(seconds) < trials:
-            seconds += threads.map(lambda item: time_dead_node(pool, *item), nodes.items())
+    names = [f"r{n}" for n in range(min(trials, _REPORTERS))]
+    reporters = [pool.start_reporter(name, *options) for name in names]
+    with ThreadPoolExecutor(len(names)) as threads:
+        seconds = list(threads.map(functools.partial(time_dead_node, pool), names, reporters))
     return figures | {"dead node": summary(seconds), "load after": round(os.getloadavg()[0], 1)}
 
 

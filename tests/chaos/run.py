@@ -1,6 +1,7 @@
 """Rounds of faults under load, and then the verdict."""
 
 import json
+import math
 import random
 import shutil
 import sys
@@ -22,12 +23,12 @@ _GRANTS_BETWEEN_FAULTS = 50
 _BACKLOG_S = 30
 
 
-def run_chaos(rounds, *, rate=60.0, short=False, keep_logs=None, say=print):
+def run_chaos(rounds, *, rate=60.0, short=False, limit_s=math.inf, keep_logs=None, say=print):
     """Gives the figures. `failures` is empty if every guarantee held."""
     with Rig() as rig:
         rig.start()
         try:
-            return _Chaos(rig, rate, say).run(rounds, short)
+            return _Chaos(rig, rate, say).run(rounds, short, limit_s)
         finally:
             if keep_logs:
                 shutil.copytree(rig.pool.dir, keep_logs, ignore=_not_logs, dirs_exist_ok=True)
@@ -42,7 +43,7 @@ class _Chaos:
         command = [sys.executable, "-m", "tests.chaos.load", self._records, _CARDS, rate]
         self._load = rig.pool.spawn(command, name="load", cwd=root).wait_ready(PATIENCE_S)
 
-    def run(self, rounds, short):
+    def run(self, rounds, short, limit_s):
         jobs, began, filled = Jobs(self._rig), time.time(), self._grants_seen()
         try:
             for number in range(1, rounds + 1):
@@ -54,6 +55,8 @@ class _Chaos:
                     f"round {number} of {rounds}: {len(self._injected)} faults and "
                     f"{self._grants_seen() - filled:,} grants in {time.time() - began:.0f} s"
                 )
+                if time.time() - began > limit_s:
+                    break
         finally:
             jobs.stop()
         ended = time.time()
