@@ -1,11 +1,13 @@
 """`slotbus kafka`, and the broker behind it."""
 
+import asyncio
 import dataclasses
 import socket
 
 import psutil
 import pytest
 
+from slotbus.bus import admin
 from slotbus.local_kafka import (
     BrokerConfig,
     Listener,
@@ -91,6 +93,8 @@ def test_a_cluster_with_scram_users_serves_after_losing_a_broker(tmp_path):
             pool.create_topics()
             pool.wire.send_many([{"n": n} for n in range(32)], "matches")
             brokers[0].kill()
+            # The dead one stays listed for a few seconds.
+            assert len({asyncio.run(admin.cluster_id(pool.settings)) for _ in range(10)}) == 1
             assert sorted(r["n"] for r in pool.wire.records("matches")) == list(range(32))
     finally:
         for broker in brokers:

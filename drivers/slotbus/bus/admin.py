@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
+import random
 from collections.abc import AsyncIterator, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from aiokafka import TopicPartition
+from aiokafka import AIOKafkaClient, TopicPartition
 from aiokafka import errors as kafka
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
@@ -74,10 +76,20 @@ async def admin_client(
     try:
         async with kafka_call(settings, "connecting"):
             await admin.start()
+            await _keep_to_a_live_broker(admin._client)
         async with kafka_call(settings, doing, deadline_s):
             yield admin
     finally:
         await hang_up(admin._client)
+
+
+async def _keep_to_a_live_broker(client: AIOKafkaClient) -> None:
+    """aiokafka draws a broker for each call, and one that has just died is still listed."""
+    brokers = [broker.nodeId for broker in client.cluster.brokers()]
+    for broker in random.sample(brokers, len(brokers)):
+        if await client.ready(broker):
+            client.get_random_node = itertools.repeat(broker).__next__
+            return
 
 
 async def send_raw(admin: AIOKafkaAdminClient, request: object) -> Any:
