@@ -1,6 +1,7 @@
 """What a broker that is away, or only just back, must not make a service believe."""
 
 import asyncio
+import gc
 
 import pytest
 
@@ -22,15 +23,24 @@ async def test_an_end_offset_that_is_briefly_behind_is_not_lost_data(pool):
 
 
 @pytest.mark.slow
-async def test_once_a_reader_has_found_kafka_gone_no_poll_succeeds():
+async def test_with_kafka_gone_no_poll_succeeds_and_no_write_logs_a_traceback(caplog):
     with own_broker() as broker, Pool(broker.address) as pool:
         pool.create_topics()
         async with Bus(pool.settings) as bus:
-            reader = bus.reader({store.LEDGER: 0})
+            reader, writer = bus.reader({store.LEDGER: 0}), bus.writer()
+            await writer.send("ledger", b"first")
             await reader.poll(0.1)
+            broker.pause()
+            sending = asyncio.create_task(writer.send("ledger", b"second", deadline_s=2))
+            await asyncio.wait([sending], timeout=0.5)
             broker.kill()
+            with pytest.raises(BusError):
+                await sending
+            del sending
             with pytest.raises(BusError):
                 while True:
                     await reader.poll(0.1)
             with pytest.raises(BusError):
                 await reader.poll(0.1)
+    gc.collect()
+    assert [record.message for record in caplog.records if record.name == "asyncio"] == []

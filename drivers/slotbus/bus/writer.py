@@ -119,9 +119,20 @@ def _batches(producer: AIOKafkaProducer, envelopes: list[Envelope]) -> Iterable[
     yield batch
 
 
+def _fail_batches(accumulator: Any) -> None:
+    """`fail_all` alone logs a traceback for each batch that awaits a retry, or that none awaits."""
+    pending = accumulator._pending_batches
+    pending.update(batch for queue in accumulator._batches.values() for batch in queue)
+    accumulator.fail_all(KafkaError("the connection was closed"))
+    for batch in pending:
+        for future in (batch.future, batch._drain_waiter):
+            if not future.cancelled():
+                future.exception()
+
+
 async def _abandon(producer: AIOKafkaProducer) -> None:
     producer._closed = True
-    producer._message_accumulator.fail_all(KafkaError("the connection was closed"))
+    _fail_batches(producer._message_accumulator)
     await hang_up(producer.client)
     if task := producer._sender.sender_task:
         task.cancel()
