@@ -35,7 +35,8 @@ class Jobs:
 
     def _keep_running(self, reporter):
         card = self._pool.dir / f"card-of-{reporter.node}"
-        options = ["--gpu", 1, "--state-dir", reporter.state_dir]
+        # Each takeover restarts TTLs, so a long one would never free the lease of a user who left.
+        options = ["--gpu", 1, "--ttl", "5s", "--state-dir", reporter.state_dir]
         while not self._stopping.is_set():
             command = ["sh", "-c", _JOB, "job", card, random.randint(8, 20)]
             run = self._pool.start("run", *options, "--", *command)

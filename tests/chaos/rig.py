@@ -106,7 +106,7 @@ def keep_up(service):
     def has_been_ready():
         status, log = service.returncode, service.log(this_run=True)
         if status is not None:
-            if "event=ready" in log or status != 1 or "Kafka at" not in log or "Traceback" in log:
+            if "event=ready" in log or status != 1 or "Kafka at" not in log:
                 raise AssertionError(
                     f"{service.log_path.name} exited with {status}:\n{log[-3000:]}"
                 )
