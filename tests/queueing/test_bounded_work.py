@@ -4,6 +4,7 @@ import cProfile
 
 from slotbus.core.placement.matcher import match
 from slotbus.core.queueing.admission import Admission
+from slotbus.core.queueing.outlook import Outlook
 from tests.queueing.virtual import VirtualPool, gpu_nodes
 
 
@@ -45,3 +46,25 @@ def test_a_new_leader_does_not_try_each_waiting_shape_in_a_full_pool():
     assert calls_of(Admission.admit, pool.fail_over) < 10
     pool.release("held")
     assert len(pool.state.leases) == 8
+
+
+def test_shapes_that_wait_for_one_absent_model_are_not_each_judged_when_a_node_changes():
+    pool = VirtualPool(gpu_nodes(2))
+    for number in range(100):
+        pool.request(f"w{number}", profile={"memory": 1 + number}, constraints=["gpu.model=H100"])
+    pool.request("first", 1)
+    pool.advance(10)
+    pool.release("first")
+    pool.command("cordon", node="n1")
+    assert calls_of(Outlook.__init__, lambda: pool.request("second", 1)) < 5
+    assert pool.holds("second")
+
+
+def test_many_preemptions_are_spread_over_several_turns():
+    pool = VirtualPool(gpu_nodes(4), queue_order="fifo")
+    pool.fill("low", 32, preemptible=True)
+    pool.fill("high", 32, priority=1)
+    pool.core.operations.change_settings({"queue_order": "fair"})
+    assert not pool.core.settle() and 0 < len(pool.warned()) < 32
+    pool.settle()
+    assert len(pool.warned()) == 32

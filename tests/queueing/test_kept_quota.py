@@ -1,4 +1,4 @@
-"""A tenant's small requests do not starve its own large one."""
+"""Under a quota, a tenant's small requests do not starve its own large one."""
 
 import pytest
 
@@ -56,3 +56,50 @@ def test_nothing_is_kept_for_a_request_that_is_larger_than_the_limit():
     pool.advance(10)
     pool.release("first")
     assert pool.request("second", 1, tenant="t")["type"] == "granted"
+
+
+@pytest.mark.parametrize("limit", [0, 4, 8])
+def test_q4_a_borrowers_large_request_starts_among_its_small_ones(limit):
+    life_s = 12
+    pool = VirtualPool(gpu_nodes(2 if limit == 4 else 1))
+    pool.command("quota", tenant="t", limit={"gpu": limit}, borrow=True)
+    for second in range(10 + 3 * life_s):
+        pool.fill(f"small{second}-", 2, tenant="t", max_runtime_s=life_s + second % 3 / 4)
+        if second == 10:
+            assert pool.request("large", 8, tenant="t")["type"] == "queued"
+        pool.advance(1)
+    assert pool.holds("large")
+
+
+def test_under_fifo_what_needs_none_of_the_kept_quota_keeps_its_place():
+    pool = draining()
+    pool.request("small", 1, tenant="t")
+    pool.command("configure", settings={"queue_order": "fifo"})
+    pool.request("all", 8, count=4)
+    pool.request("cpu", profile={"cpu": 1}, tenant="t")
+    pool.release("all")
+    assert pool.holds("cpu") and not pool.holds("small")
+
+
+def test_a_request_that_preempted_for_all_its_quota_takes_room_that_appears_elsewhere():
+    pool = VirtualPool(gpu_nodes(2))
+    pool.command("quota", tenant="t", limit={"gpu": 8})
+    pool.request("protected", 8)
+    pool.request("victim", 8, preemptible=True)
+    pool.request("urgent", 8, tenant="t", priority=1)
+    assert pool.warned() == ["victim"]
+    pool.release("protected")
+    assert pool.holds("urgent")
+
+
+def test_a_borrowers_reservation_does_not_bind_a_request_within_its_quota():
+    pool = VirtualPool(gpu_nodes(1))
+    pool.command("quota", tenant="t", limit={"gpu": 0}, borrow=True)
+    pool.fill("held", 8, tenant="t")
+    pool.request("large", 8, tenant="t")
+    pool.request("small", 1, tenant="t")
+    pool.request("entitled", 2)
+    pool.advance(10)
+    pool.release("held0", "held1", "held2")
+    assert pool.holds("entitled") and not pool.holds("small")
+    assert pool.request("newcomer", 1)["type"] == "granted"

@@ -78,7 +78,10 @@ class Dispatch:
             waiting = self._state.line[claim.waiting.id]
             own = [nodes[name] for name in claim.counts if name in nodes]
             is_under_way = promises.is_under_way(claim)
-            if is_under_way and not any(node in self._gained for node in own):
+            # Its own promise can make its lane seem over quota, so room elsewhere is sought here.
+            is_limited = waiting.terms.tenant in self._state.tenants.limits
+            has_news = self._gained if is_limited else any(node in self._gained for node in own)
+            if is_under_way and not has_news:
                 continue
             for among in (own, None):
                 outcome = self._admission.admit(waiting.terms, wall, waiting.id, among)
@@ -179,12 +182,16 @@ class Dispatch:
         if lane := self._state.line.lane_of(holder.terms):
             held[lane.place] = False
         table.flags(AWAKE)[:] |= held
+        current.over[:] |= held
         current.mask[:] &= ~held
 
     def _narrow_to_spare(self, current: "_Round", claim: Claim) -> None:
         """Drop at once the lanes that could only start in room that is kept from them."""
         table, promises, holder = self._table, self._admission.promises, claim.waiting
         is_reservation = holder.id not in promises
+        is_for_borrower = self._admission.reservations.is_for_borrower
+        if is_reservation and is_for_borrower and not current.is_borrowing:
+            return
 
         def spare(node: Node) -> Amounts:
             if is_reservation and node.name in claim.counts:
@@ -193,7 +200,7 @@ class Dispatch:
             return spare_on(self._state, node, claims) if claims else free_on(node)
 
         hopeful = table.flags(AWAKE) | self._fitting(map(spare, current.nodes), current.nodes)
-        if is_reservation and not current.is_borrowing:
+        if is_reservation and current.is_borrowing == is_for_borrower:
             hopeful |= table.numbers(PRIORITY) > holder.terms.priority
             if current.shares is not None:
                 hopeful |= current.shares < self._admission.fairness.share(holder.terms.tenant)

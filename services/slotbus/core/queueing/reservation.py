@@ -21,7 +21,7 @@ from slotbus.core.node import Node, SlotKey, add_units
 from slotbus.core.queueing.amounts import Amounts, asked_per_slot, covers, free_on, over_limit
 from slotbus.core.queueing.claims import Claim
 from slotbus.core.queueing.fairness import Fairness
-from slotbus.core.queueing.lanes import AT, NEVER_FITS, SEQ, TENANT, Mask
+from slotbus.core.queueing.lanes import AT, KIND, NEVER_FITS, SEQ, TENANT, Mask, bare
 from slotbus.core.queueing.outlook import Outlooks
 from slotbus.core.queueing.promises import Promises
 from slotbus.core.queueing.trials import (
@@ -54,6 +54,7 @@ class Reservations:
     def __init__(
         self, state: PoolState, outlooks: Outlooks, fairness: Fairness, promises: Promises
     ) -> None:
+        self.is_for_borrower = False  # whether the latest `holder` is over its quota
         self._state, self._outlooks = state, outlooks
         self._fairness, self._promises = fairness, promises
         self._changes = state.fleet.watch()
@@ -82,7 +83,7 @@ class Reservations:
         state, tenant, survey = self._state, terms.tenant, self._outlooks.survey
         if tenant not in state.tenants.limits or not state.line.count(tenant):
             return None
-        if state.settings.queue_order == "greedy" or state.tenants.may_borrow(tenant):
+        if state.settings.queue_order == "greedy":
             return None
         survey.refresh()
         versions = (state.line.version, state.tenants.quota_version, self._promises.version)
@@ -105,8 +106,8 @@ class Reservations:
     def binds(self, holder: Waiting, terms: Terms, *, is_borrowing: bool) -> bool:
         """Whether a request must leave the holder's room alone."""
         theirs = holder.terms
-        if is_borrowing:
-            return True
+        if is_borrowing != self.is_for_borrower:
+            return is_borrowing
         if terms.priority != theirs.priority:
             return terms.priority < theirs.priority
         if self._state.settings.queue_order == "fifo" or terms.tenant == theirs.tenant:
@@ -137,14 +138,22 @@ class Reservations:
         return min(soonest, self._round(holder, wall)[1]) if holder else soonest
 
     def _choose(self, wall: float) -> Waiting | None:
-        state, table = self._state, self._state.line.table
+        state = self._state
         is_fifo = state.settings.queue_order == "fifo"
         mask = ~self._never_fitting() if is_fifo else self._ripe(wall)
+        self.is_for_borrower = False
         if not mask.any():
             return None
-        mask &= self._fairness.lanes_within_quota()
+        found = self._next_in_turn(mask & self._fairness.lanes_within_quota(), wall)
+        if found is None and not is_fifo and state.tenants.limits:
+            self.is_for_borrower = True
+            found = self._next_in_turn(mask & self._fairness.lanes_that_may_borrow(), wall)
+        return found
+
+    def _next_in_turn(self, mask: Mask, wall: float) -> Waiting | None:
+        state, table = self._state, self._state.line.table
         oldest = found = self._oldest(mask, wall)
-        if oldest is None or is_fifo or len(table.tenants) == 1:
+        if oldest is None or state.settings.queue_order == "fifo" or len(table.tenants) == 1:
             return oldest
         # One tenant's backlog must not keep the reservation from all the others.
         for _ in range(_MOST_TENANTS_PASSED):
@@ -189,14 +198,19 @@ class Reservations:
         line = self._state.line
         while lane := line.table.first(mask):
             outlook, head = self._outlooks.of(lane.terms.shape), line.head(lane)
-            headroom = self._fairness.headroom(lane.terms.tenant)
+            headroom = {} if self.is_for_borrower else self._fairness.headroom(lane.terms.tenant)
             if not outlook.can_start:
                 line.table.flags(NEVER_FITS)[lane.place] = True
+                if not self._outlooks.of(bare(lane.terms.shape)).can_start:
+                    line.table.flags(NEVER_FITS)[:] |= (alike := line.table.sharing(KIND, lane))
+                    mask &= ~alike
             elif head.id not in self._promises and not over_limit(outlook.least_taken, headroom):
                 left = self.left_beside(self.quota_holder(head.terms, wall, head.id), headroom)
                 if not over_limit(outlook.least_taken, left):
                     return head
-                mask &= ~line.table.of_tenant(head.terms.tenant)
+                if self._state.settings.queue_order != "fifo":
+                    # Its other lanes are younger still, and may be thousands.
+                    mask &= ~line.table.of_tenant(head.terms.tenant)
             mask[lane.place] = False
         return None
 
