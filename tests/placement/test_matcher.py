@@ -120,6 +120,13 @@ def test_an_opencl_device_is_sold_by_amounts_and_draws_cpu():
     assert fleet.fit("n", {"gcompute_units": 1})[:2] == ("busy", "cpu")
 
 
+def test_a_gpu_that_is_sold_by_amounts_is_not_taken_twice_for_gpu_memory():
+    fleet = one(machine({"capacity": {"gpu": 1}, "memory": GIB}, total={"gpu": 1}))
+
+    assert fleet.take({"gpu": 0.75}, gpu_memory="1m") is None
+    assert indexes(fleet.take({"gpu": 0.75})) == [0]
+
+
 def test_any_resource_with_cards_is_granted_card_by_card():
     fleet = one(machine({}, {"resource": "fpga"}, {"resource": "fpga"}, total={"fpga": 2}))
 
