@@ -27,13 +27,13 @@ from slotbus.runtime.vitals import Vitals
 
 _NEEDED = [name for name in SPECS if name not in (topics.HEARTBEATS, topics.TABLE_CHANGELOG)]
 _PROGRESS_WITHIN_S = 15.0
+# The state is a million long-lived objects with no cycles, and a full pass stops all grants.
+_GC_WHILE_LOADING, _GC_WHILE_SERVING = (2_000_000, 20, 500), (20_000, 20, 500)
 
 log = get_logger()
 
 
 async def serve(bus_settings: BusSettings, settings: AllocatorSettings, vitals: Vitals) -> None:
-    # The state is a million long-lived objects with no cycles, and a full pass stops all grants.
-    gc.set_threshold(20_000, 20, 500)
     metrics = Metrics(vitals.registry)
     async with Bus(bus_settings) as bus:
         await bus.ensure_topics(*_NEEDED)
@@ -87,6 +87,7 @@ class _Life:
 
     async def run(self) -> None:
         self._vitals.progress("on the ledger", within_s=120)
+        gc.set_threshold(*_GC_WHILE_LOADING)
         follower = await persistently(lambda: store.restore(self._bus, PoolState()))
         replica = Replica(follower, self._config, time.monotonic())
         table = TableFeed(
@@ -100,6 +101,9 @@ class _Life:
         await persistently(lambda: self._catch_up(replica, ledger))
         await persistently(table.catch_up)
         await persistently(appender.connect)
+        gc.freeze()
+        gc.unfreeze()  # together they make all that was loaded old, with no pass over it
+        gc.set_threshold(*_GC_WHILE_SERVING)
         self._vitals.ready = True
         log.info("ready", name=self._config.name, leases=len(replica.state.leases))
         try:

@@ -45,9 +45,9 @@ class Snapshots:
             began, self._packing_s = time.monotonic(), 0.0
             try:
                 await self._store(snapshot, announcement)
-                # Replaying a ledger as long as the snapshot takes about as long as loading it.
+                # So replaying the ledger after a snapshot takes at most half as long as loading it.
                 due_at = announcement.ledger_bytes + max(
-                    self._settings.snapshot_every, snapshot.size
+                    self._settings.snapshot_every, snapshot.size // 2
                 )
                 await self._trim()
             except BusError as error:
