@@ -1,11 +1,11 @@
 """nodes."""
 
+import contextlib
 from typing import Annotated
 
 import typer
 
 from slotbus.cli import options
-from slotbus.cli.asking import connected
 from slotbus.cli.output import print_json
 from slotbus.runtime.errors import SlotbusError
 
@@ -24,9 +24,11 @@ def nodes(
 ) -> None:
     """Show the slot table: what each machine has, and what is free."""
     from slotbus.cli import node_views
+    from slotbus.client import Client
     from slotbus.client.slot_table import node_json
 
-    with connected(kafka, prefix) as client:
+    # Entering a client would ask for topics that a viewer may not see.
+    with contextlib.closing(Client(kafka, prefix)) as client:
         found = [node for node in client.nodes() if name in (None, node.node)]
     if name is not None and not found:
         raise SlotbusError(f"the pool has no node {name!r}; `slotbus nodes` lists them")
