@@ -4,13 +4,15 @@ python -m benchmarks.speed --peers FOLDER --openb FOLDER --out FOLDER
 """
 
 import argparse
+import contextlib
 import json
 import os
 import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Collection
+import traceback
+from collections.abc import Callable, Collection, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -45,13 +47,21 @@ async def measure_pools(
         "busy": lambda: pools.busy(brokers, usual._replace(seconds=2 * seconds), nodes * 10),
     }
     for name in (name for name in POOLS if name in arguments.only):
-        pools.say(f"== {name}")
-        keep(name, await parts[name]())
+        with going_on_after_failure(name):
+            keep(name, await parts[name]())
+
+
+@contextlib.contextmanager
+def going_on_after_failure(name: str) -> Iterator[None]:
+    pools.say(f"== {name}")
+    try:
+        yield
+    except Exception:
+        traceback.print_exc()
 
 
 def measure_peer(name: str, arguments: argparse.Namespace) -> Figures:
     """Each driver makes a namespace of its own as well."""
-    pools.say(f"== {name}")
     python = arguments.peers / "ray/bin/python" if name == "ray_groups" else sys.executable
     sizes = {"nodes": arguments.nodes, "burst": PEERS[name] * arguments.nodes // 1000}
     flags = [f"--{flag}={value}" for flag, value in sizes.items()]
@@ -102,11 +112,14 @@ def main() -> None:
         (arguments.out / "speed.json").write_text(json.dumps(results, indent=1) + "\n")
 
     for name in (name for name in PEERS if name in arguments.only):
-        keep(name, measure_peer(name, arguments))
+        with going_on_after_failure(name):
+            keep(name, measure_peer(name, arguments))
     if set(POOLS) & set(arguments.only):
         with tempfile.TemporaryDirectory() as folder, local_brokers(Path(folder)) as brokers:
             run_until_signalled(measure_pools(brokers, arguments, keep))
     keep("network", {"packets_without_route": packets_without_route()})
+    if failed := [name for name in arguments.only if name not in results]:
+        sys.exit(f"failed: {', '.join(failed)}")
     if set(arguments.only) == set(parts):
         report.write(arguments.out)
 

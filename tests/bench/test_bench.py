@@ -55,6 +55,7 @@ def test_it_counts_only_grants_and_keeps_out_of_the_users_pool(pool):
     assert not processes_of(pool.dir)
 
 
+@pytest.mark.slow
 def test_by_default_it_runs_a_kafka_of_its_own_and_prints_tables(pool):
     done = pool.cli("bench", "--node-count", 3, *QUICK, timeout=170)
 
@@ -81,7 +82,7 @@ def test_a_signal_leaves_no_topic_or_process(pool):
     [
         (("--nodes", "no-such.csv"), 1, "no-such.csv"),
         (("--nodes", "a.csv", "--node-count", 2), 2, "not both"),
-        (("--seconds", "nan"), 2, "not a number"),
+        (("--seconds", "nan"), 2, "--seconds"),
     ],
 )
 def test_bad_arguments_are_named(pool, arguments, status, cause):

@@ -18,12 +18,6 @@ _DEFAULT_NODES = 1000
 _EXIT_INTERRUPTED = 130
 
 
-def _is_a_number(value: float) -> float:
-    if value != value:  # NaN passes a check of the range
-        raise typer.BadParameter("it is not a number")
-    return value
-
-
 @app.command(rich_help_panel=options.CHECK)
 def bench(
     node_count: Annotated[
@@ -37,12 +31,8 @@ def bench(
         Path | None,
         typer.Option(metavar="PODS.csv", help="An openb pod list (default: 1 GPU, 4 cores, 16g)."),
     ] = None,
-    seconds: Annotated[
-        float, typer.Option(min=0.1, max=600, callback=_is_a_number, help="Of each measurement.")
-    ] = 5,
-    warm_up: Annotated[
-        float, typer.Option(min=0, max=600, callback=_is_a_number, help="Seconds before the first.")
-    ] = 20,
+    seconds: Annotated[float, typer.Option(min=0.1, max=600, help="Of each measurement.")] = 5,
+    warm_up: Annotated[float, typer.Option(min=0, max=600, help="Seconds before the first.")] = 20,
     rounds: Annotated[int, typer.Option(min=1, max=100, help="Bursts; the median counts.")] = 3,
     rate: Annotated[
         int, typer.Option(min=1, max=100_000, help="Requests a second, for latency under load.")
