@@ -77,6 +77,7 @@ class Site:
 def site():
     site = Site()
     try:
+        site.data.mkdir(mode=0o755)
         site.up("--listen", f"localhost:{site.port}", "--data-dir", site.data)
         yield site
     finally:
@@ -99,6 +100,10 @@ def test_the_hosts_account_operates_the_pool_with_no_flag(site):
     assert mode(site.host.config) == 0o600
     assert mode(site.data / "access") == 0o700
     assert {mode(path) for path in (site.data / "access").iterdir()} == {0o600}
+
+
+def test_the_records_are_private_in_a_folder_that_is_not(site):
+    assert mode(site.data / "records") == 0o700
 
 
 def test_the_dashboard_wants_the_owners_token_even_on_loopback(site):

@@ -41,6 +41,8 @@ class DataDir:
     def prepare(self, config: BrokerConfig, java: list[str]) -> None:
         if not self.records.exists():
             self._format(config, java)
+        # They hold leases' secrets, and a folder that the user made is usually open to all.
+        self.records.chmod(0o700)
         _write_private(self.properties, config.server_properties(self.records))
         if self.log.exists() and self.log.stat().st_size > _LOG_ROTATE_BYTES:
             self.log.replace(self.log.with_suffix(".log.old"))
