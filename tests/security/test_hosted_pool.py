@@ -124,6 +124,16 @@ def test_the_servers_line_runs_a_reporter_and_lets_that_account_run_jobs(site):
     assert reporter.terminate() == 0
 
 
+def test_the_users_line_does_not_cost_a_server_its_credential(site):
+    server = site.account("both")
+    server.run(*site.issue("gpu-9", "--role", "server"), "--save-only")
+    assert "it stays" in server.run(*site.lines["users"]).stdout
+    assert server.settings().sasl_username == "gpu-9.1"
+    site.host.run("credentials", "withdraw", "gpu-9")
+    server.run(*site.lines["users"])
+    assert server.settings().sasl_username == "users.1"
+
+
 def test_the_users_line_only_saves_and_keeps_the_rest_of_the_file(site):
     user = site.account("user")
     user.config.parent.mkdir()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from slotbus.bus import BusSettings, admin
-from slotbus.bus.errors import DEADLINE_S
+from slotbus.bus.errors import DEADLINE_S, BusError
 from slotbus.bus.roles import rights_of
 from slotbus.membership.addresses import Address
 from slotbus.membership.invitation import Invitation, fingerprint
@@ -27,9 +27,7 @@ def join(invitation: Invitation) -> tuple[Saved, dict[str, str]]:
         trial = Path(folder, "ca.pem")
         write_private(trial, certificate)
         settings = exact_settings(connection_values(invitation, trial))
-        rights = rights_of(invitation.role, invitation.prefix)
-        names = sorted(r.name.removeprefix(settings.topic("")) for r in rights if r.kind == "topic")
-        asyncio.run(admin.find_topics(settings, names, wait_s=1))
+        asyncio.run(admin.find_topics(settings, _topics_of(invitation.role, settings), wait_s=1))
     authority = config_path().with_name(f"ca-{invitation.pin[:12]}.pem")
     write_private(authority, certificate)
     values = connection_values(invitation, authority)
@@ -46,6 +44,25 @@ def is_hosted_here(invitation: Invitation) -> bool:
         return bool(keyring and fingerprint(read_text(keyring.authority)) == invitation.pin)
     except ConfigError:  # no settings yet, or ones that joining may mend
         return False
+
+
+def has_servers_credential(invitation: Invitation) -> bool:
+    """Whether the saved settings are those of a server of that pool, and still work."""
+    try:
+        saved = BusSettings.load()
+        is_same_pool = (saved.kafka, saved.prefix) == (str(invitation.address), invitation.prefix)
+        if not is_same_pool or saved.tls_ca is None:
+            return False
+        # Kafka lists only the topics that a credential has a right to.
+        shown = asyncio.run(admin.find_topics(saved, (), wait_s=0))
+    except (ConfigError, BusError):
+        return False
+    return sorted(shown) == _topics_of("server", saved)
+
+
+def _topics_of(role: str, settings: BusSettings) -> list[str]:
+    rights = rights_of(role, settings.prefix)
+    return sorted({r.name.removeprefix(settings.topic("")) for r in rights if r.kind == "topic"})
 
 
 def _fetch_authority(invitation: Invitation) -> str:

@@ -39,7 +39,7 @@ def join(
     A server's line then runs this machine's reporter. Other options, such as --node, go to it.
     """
     from slotbus.membership.invitation import Invitation
-    from slotbus.membership.joining import is_hosted_here
+    from slotbus.membership.joining import has_servers_credential, is_hosted_here
 
     if word.startswith("-") and word != "-":
         context.fail("put the invitation before the reporter's options")
@@ -50,8 +50,13 @@ def join(
         context.fail("the other options would go to the reporter, and this starts none")
     if is_hosted_here(invitation):
         print("this account runs that pool, so its settings stay as they are", flush=True)
+    elif invitation.role in _REPORTING_ROLES or not has_servers_credential(invitation):
+        _take_up(invitation)
+    elif invitation.role == "user":
+        print("this account has a server's credential, which also runs jobs; it stays", flush=True)
     else:
         _take_up(invitation)
+        print_error("`slotbus reporter` here now needs --config with the earlier settings")
     if reports:
         # In this process's place, which also takes the password out of the process list.
         command = [sys.executable, "-P", "-m", "slotbus.cli", "reporter", *for_reporter]
