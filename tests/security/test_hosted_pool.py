@@ -6,6 +6,7 @@ import shlex
 import shutil
 import stat
 import tomllib
+from pathlib import Path
 
 import httpx
 import psutil
@@ -108,7 +109,8 @@ def test_the_records_are_private_in_a_folder_that_is_not(site):
 
 def test_the_dashboard_wants_the_owners_token_even_on_loopback(site):
     url = re.search(r"service=gateway event=ready url=(\S+)", site.process.log(this_run=True))[1]
-    token = (site.data / "access/gateway-token").read_text().strip()
+    path = re.search(r'asks for a token" path=(\S+)', site.process.log(this_run=True))[1]
+    token = Path(path).read_text().strip()
     with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
         assert http.get("api/v1/leases").status_code == 401
         assert http.get("api/v1/leases", headers={"Authorization": f"Bearer {token}"}).is_success

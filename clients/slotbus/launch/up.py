@@ -63,4 +63,5 @@ def _credentials(hosted: HostedPool, verb: str) -> dict[str, str]:
             env["SLOTBUS_ALLOWED_HOSTS"] = "localhost"
         if own.read_token() is None:
             env["SLOTBUS_TOKEN_FILE"] = str(hosted.gateway_token)
+            log.info("the dashboard asks for a token", path=env["SLOTBUS_TOKEN_FILE"])
     return env
