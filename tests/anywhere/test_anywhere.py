@@ -348,6 +348,22 @@ def test_a_sweep_goes_around_a_machine_that_is_down_and_stops_if_all_are(site, t
     assert "no more jobs go to down" in done.stderr and "3 succeeded" in done.stdout
 
 
+@pytest.mark.slow
+def test_a_sweep_fails_no_line_on_a_machine_whose_reporter_refuses_jobs(site, tmp_path):
+    site.wait_free("far2")
+    (tmp_path / "jobs").write_text("true 1\ntrue 2\n")
+    (folder,) = site.far_home.glob("xdg-state/slotbus/reporters/*/far2")
+    on_far2 = ("run", "--anywhere", "--gpu", "1", "--node", "far2")
+    (obstacle := folder / "state.json.new").mkdir()
+    try:
+        done = site.pool.cli(*on_far2, "--each", "jobs", cwd=tmp_path, check=False)
+    finally:
+        obstacle.rmdir()
+    assert "cannot be written (Is a directory); no more jobs go to far2" in done.stderr
+    assert "0 failed, 2 not run" in done.stdout
+    wait_for(lambda: not site.pool.cli(*on_far2, "true", check=False).returncode, "it to recover")
+
+
 def program(site, text, env=None):
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(text)],

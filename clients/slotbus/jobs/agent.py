@@ -46,6 +46,8 @@ def _read_order(caller: Caller) -> Order | None:
 
 def _start(order: Order, caller: Caller, say: Say) -> None:
     reporter = asyncio.run(_find_reporter(order))
+    if reporter.welcome.refusal:  # before READY, so that no other rank starts and a sweep moves on
+        raise SlotbusError(reporter.welcome.refusal)
     try:
         os.chdir(order.folder)
     except OSError as error:
