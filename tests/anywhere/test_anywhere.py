@@ -196,6 +196,14 @@ def test_an_unreachable_machine_is_named_and_its_lease_released(site, tmp_path, 
     assert not list(tmp_path.iterdir())
 
 
+def test_a_name_that_does_not_resolve_comes_with_the_remedy(site):
+    # Only ssh's words: a real look-up would ask this machine's name server.
+    ssh = "sh -c 'echo ssh: Could not resolve hostname far1 >&2; exit 255'"
+    done = site.pool.cli(*ON_FAR, "--", "true", check=False, env={"SLOTBUS_SSH": ssh})
+    assert done.returncode == 1
+    assert "hostname far1; give its reporter --attributes address:HOST" in done.stderr
+
+
 def test_a_folder_that_is_missing_there_is_named_and_the_lease_released(site, tmp_path):
     site.wait_free("far1")
     (folder := tmp_path / "gone").mkdir()

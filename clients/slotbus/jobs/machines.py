@@ -80,7 +80,12 @@ class Machines:
             link = await Link.spawn(node, command, is_ssh=True, say=self._say)
             links.push_async_callback(link.close)
             link.write(os.fsencode(self._ssh.preamble))
-            await link.skip_past(ssh.CONNECTED, trouble)
+            try:
+                await link.skip_past(ssh.CONNECTED, trouble)
+            except MachineError as error:
+                if "Could not resolve hostname" not in str(error):
+                    raise
+                raise MachineError(node, Failure(f"{error}; {ssh.ADDRESS_HINT}")) from None
         return link
 
 

@@ -9,6 +9,7 @@ from slotbus.client.identity import ClientSettings
 from slotbus.runtime.errors import ConfigError
 
 CONNECTED = b"slotbus-connected\n"
+ADDRESS_HINT = "give its reporter --attributes address:HOST"
 
 # One line with no single quote, backslash or `!`, so that csh and fish pass it on too.
 _FIND_AGENT = (
@@ -55,9 +56,7 @@ class Ssh:
     def command(self, host: str) -> list[str]:
         """The user's own options come first, and so win."""
         if not is_host_name(host):
-            raise ConfigError(
-                f"{host!r} is not a host name; give its reporter --attributes address:HOST"
-            )
+            raise ConfigError(f"{host!r} is not a host name; {ADDRESS_HINT}")
         if not shutil.which(self._words[0]):
             raise ConfigError(f"there is no {self._words[0]!r} here; install it or set SLOTBUS_SSH")
         options = [word for option in self._options for word in ("-o", option)]
