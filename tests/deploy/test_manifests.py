@@ -92,6 +92,7 @@ def test_under_systemd_only_the_reporter_is_root():
         else:
             assert (service["DynamicUser"], service["CapabilityBoundingSet"]) == ("yes", "")
     assert len(ports) == len(SERVICES)
+    assert 9400 not in ports  # NVIDIA's dcgm-exporter has it on many GPU machines
 
 
 def test_in_compose_only_the_reporter_of_real_gpus_has_the_host():
