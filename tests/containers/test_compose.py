@@ -57,8 +57,11 @@ def test_compose_grants_from_outside_and_keeps_the_lease_when_recreated(compose,
         compose("--profile", "fleet", "up", "--wait", "--no-build")
         renewed = pool.json("renew", grant["request_id"], "--token", grant["token"])
         assert renewed["type"] == "renewed"
+        check_gateway(compose("port", "gateway", "8780").strip(), token)
 
-    url = f"http://{compose('port', 'gateway', '8780').strip()}/api/v1/"
+
+def check_gateway(address, token):
+    url = f"http://{address}/api/v1/"
     with httpx.Client(base_url=url, trust_env=False, timeout=60) as gateway:
         assert gateway.get("pool").status_code == 401
         gateway.headers["authorization"] = f"Bearer {token}"
