@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from importlib.metadata import version
 from pathlib import Path
 
@@ -25,13 +25,13 @@ from slotbus.bench.session import Figures
 from slotbus.local_kafka.jars import fetch_jars, pinned_jars
 
 # With the size of each one's burst. They slow as it grows, so a small one favours them.
-PEERS = {"kube_scheduler": 2000, "ray_groups": 1000, "slurm_controller": 400}
-POOLS = ("small", "mixed", "floor", "standard", "large", "busy")
+PEERS = {"kube_scheduler": 1500, "ray_groups": 1000, "slurm_controller": 400}
+POOLS = ("small", "mixed", "floor", "standard", "floor_again", "large", "busy")
 _KEPT_VARIABLES = ("HOME", "XDG_CACHE_HOME", "JAVA_HOME", "TMPDIR")
 
 
 async def measure_pools(
-    brokers: Brokers, arguments: argparse.Namespace, keep: Callable[[str, Figures], None]
+    brokers: Brokers, arguments: argparse.Namespace, keep: pools.Keep, failed: list[str]
 ) -> None:
     nodes, seconds = arguments.nodes, arguments.seconds
     usual = Plan(seconds, warm_up_s=seconds / 2, rounds=5, rate=nodes)
@@ -42,22 +42,24 @@ async def measure_pools(
         "small": lambda: pools.small(brokers, brief._replace(warm_up_s=3 * seconds), nodes // 10),
         "mixed": lambda: pools.mixed(brokers, brief, arguments.openb),
         "floor": lambda: pools.floor(brokers, usual, nodes * 8),
-        "standard": lambda: pools.standard(brokers, usual, nodes, queues),
-        "large": lambda: pools.large(brokers, usual._replace(rounds=1), nodes * 10),
+        "standard": lambda: pools.standard(brokers, usual, nodes, queues, keep),
+        "floor_again": lambda: pools.floor(brokers, usual._replace(warm_up_s=0), nodes * 8),
+        "large": lambda: pools.large(brokers, usual._replace(rounds=1), nodes * 10, keep),
         "busy": lambda: pools.busy(brokers, usual._replace(seconds=2 * seconds), nodes * 10),
     }
     for name in (name for name in POOLS if name in arguments.only):
-        with going_on_after_failure(name):
+        with going_on_after_failure(name, failed):
             keep(name, await parts[name]())
 
 
 @contextlib.contextmanager
-def going_on_after_failure(name: str) -> Iterator[None]:
+def going_on_after_failure(name: str, failed: list[str]) -> Iterator[None]:
     pools.say(f"== {name}")
     try:
         yield
     except Exception:
         traceback.print_exc()
+        failed.append(name)
 
 
 def measure_peer(name: str, arguments: argparse.Namespace) -> Figures:
@@ -105,20 +107,20 @@ def main() -> None:
     fetch_jars()  # while there is still a network
     enter_loopback_only(keep=_KEPT_VARIABLES)
     arguments.out.mkdir(parents=True, exist_ok=True)
-    results = {"machine": machine()}
+    results, failed = {"machine": machine()}, []
 
     def keep(name: str, figures: Figures) -> None:
         results[name] = figures
         (arguments.out / "speed.json").write_text(json.dumps(results, indent=1) + "\n")
 
     for name in (name for name in PEERS if name in arguments.only):
-        with going_on_after_failure(name):
+        with going_on_after_failure(name, failed):
             keep(name, measure_peer(name, arguments))
     if set(POOLS) & set(arguments.only):
         with tempfile.TemporaryDirectory() as folder, local_brokers(Path(folder)) as brokers:
-            run_until_signalled(measure_pools(brokers, arguments, keep))
+            run_until_signalled(measure_pools(brokers, arguments, keep, failed))
     keep("network", {"packets_without_route": packets_without_route()})
-    if failed := [name for name in arguments.only if name not in results]:
+    if failed:
         sys.exit(f"failed: {', '.join(failed)}")
     if set(arguments.only) == set(parts):
         report.write(arguments.out)

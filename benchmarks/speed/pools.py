@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import itertools
 import os
+import random
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 
 from slotbus.bench import phases
@@ -18,6 +19,8 @@ from slotbus.bench.session import Figures, Session
 from slotbus.bench.workload import ONE_GPU, Workload, read_workload, write_uniform_nodes
 from slotbus.messages.limits import REMEMBERED_IDS
 from slotbus.runtime.tether import TetheredProcess
+
+Keep = Callable[[str, Figures], None]
 
 _HALF_A_GPU = {"profile": ONE_GPU["profile"] | {"gpu": "0.5"}}
 _LEASES_PER_NODE = 10
@@ -67,10 +70,13 @@ async def small(brokers: Brokers, plan: Plan, nodes: int) -> Figures:
         return await measure(session, plan, say) | meter.read()
 
 
-async def standard(brokers: Brokers, plan: Plan, nodes: int, queues: list[int]) -> Figures:
+async def standard(
+    brokers: Brokers, plan: Plan, nodes: int, queues: list[int], keep: Keep
+) -> Figures:
     async with _session(brokers, uniform(brokers, nodes)) as session:
         figures, driver = await measure(session, plan, say), session.driver
-        bodies = itertools.cycle([ONE_GPU | {"tenant": f"team-{n}"} for n in range(_TENANTS)])
+        keep("standard", figures)
+        bodies = _waiting_bodies()
         figures["handover"] = []
         for before, waiting in itertools.pairwise([0, *queues]):
             say(f"Measuring release to next grant with {waiting:,} waiting")
@@ -80,9 +86,10 @@ async def standard(brokers: Brokers, plan: Plan, nodes: int, queues: list[int]) 
         return figures
 
 
-async def large(brokers: Brokers, plan: Plan, nodes: int) -> Figures:
+async def large(brokers: Brokers, plan: Plan, nodes: int, keep: Keep) -> Figures:
     async with _session(brokers, uniform(brokers, nodes)) as session:
         figures, driver = await measure(session, plan, say), session.driver
+        keep("large", figures)
         leases, halves = _LEASES_PER_NODE * nodes, itertools.repeat(_HALF_A_GPU)
         say(f"Holding {leases:,} leases")
         await driver.hold(session.bodies, 2 * session.workload.gpus - leases)
@@ -90,7 +97,7 @@ async def large(brokers: Brokers, plan: Plan, nodes: int) -> Figures:
         while (missing := min(REMEMBERED_IDS, leases) - driver.ended - driver.rejected) > 0:
             await driver.exchange(driver.requests(halves, missing))  # rejected: the pool is full
         await driver.hold(halves, leases - 1)
-        figures["full"] = {"leases": leases} | Meter(session.pool.pids).read()["allocator"]
+        figures["full"] = {"leases": leases, "peak_mib": _peak_mib(session.pool.pids["allocator"])}
         say("Killing the allocator and starting it again")
         return figures | {"cold_start": await _cold_start(session, halves)}
 
@@ -111,11 +118,27 @@ async def _cold_start(session: Session, bodies: phases.Bodies) -> Figures:
     await asyncio.to_thread(pool.kill, "allocator")
     began = time.perf_counter()
     pool.launch({"allocator": ()})
-    (answer,) = await driver.exchange(driver.requests(bodies, 1, _WAIT_S))
-    if answer["type"] != "granted":
-        raise RuntimeError(f"the first answer after the start was {answer}")
+    granted = driver.granted
+    await driver.send(driver.requests(bodies, 1, _WAIT_S))
+    while driver.granted == granted:
+        await driver.read()
     seconds = round(time.perf_counter() - began, 2)
-    return {"seconds": seconds, "memory_mib": Meter(pool.pids).read()["allocator"]["memory_mib"]}
+    return {"seconds": seconds, "peak_mib": _peak_mib(pool.pids["allocator"])}
+
+
+def _peak_mib(pid: int) -> int:
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) // 1024
+
+
+def _waiting_bodies() -> phases.Bodies:
+    """96 shapes from each tenant. Any of them fits wherever a GPU comes free."""
+    bodies = [
+        {"profile": {"gpu": 1, "cpu": cpu, "memory": f"{gib}g"}, "tenant": f"team-{tenant}"}
+        for cpu, gib, tenant in itertools.product(range(1, 9), range(2, 26, 2), range(_TENANTS))
+    ]
+    random.Random(0).shuffle(bodies)
+    return itertools.cycle(bodies)
 
 
 @contextlib.asynccontextmanager

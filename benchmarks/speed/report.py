@@ -19,6 +19,7 @@ Verdict = tuple[str, str, str, bool]
 
 def write(folder: Path) -> None:
     results = json.loads((folder / "speed.json").read_text())
+    results["floor"] = _better(results["floor"], results["floor_again"])
     text = "\n\n".join([comparison(results), targets(results), costs(results), setting(results)])
     (folder / "speed.md").write_text(text + "\n")
     draw(results, folder / "performance.png")
@@ -73,7 +74,16 @@ def setting(results: Figures) -> str:
     stray = sum(part.get("packets_without_route", 0) for part in results.values())
     versions = "Slotbus {slotbus}, Python {python}, Kafka {kafka}".format(**results["machine"])
     hardware = "{cores} cores of {cpu}, {memory_gib} GiB".format(**results["machine"])
-    return f"{versions}; {hardware}. Packets that tried to leave the namespaces: {stray}."
+    rejected = ", ".join(
+        f"{part} {measure} {count:,}"
+        for part in ("mixed", *_SIZES)
+        for measure in ("burst", "steady", "idle", "paced")
+        if (count := results[part][measure]["rejected"])
+    )
+    return (
+        f"{versions}; {hardware}.\nPackets that tried to leave the namespaces: {stray}.\n"
+        f"Requests rejected: {rejected or 'none'}."
+    )
 
 
 def draw(results: Figures, path: Path) -> None:
@@ -106,6 +116,7 @@ def draw(results: Figures, path: Path) -> None:
 def _speed_verdicts(results: Figures) -> Iterator[Verdict]:
     standard, floor = results["standard"], results["floor"]["idle"]
     for name, part, measure, times in (
+        ("Burst of one shape (required)", "standard", "burst", 10),
         ("Burst of one shape", "standard", "burst", 25),
         ("Steady grant and release", "standard", "steady", 10),
         ("Burst of openb's mix", "mixed", "burst", 10),
@@ -145,12 +156,22 @@ def _scale_verdicts(results: Figures) -> Iterator[Verdict]:
         found, is_met = f"{cores:.2f} cores, {lag_s:.1f} s", cores < 1 and lag_s <= 2
         yield f"{fleet}: the table {load}", "under 1 core, at most 2 s behind", found, is_met
     full = f"{fleet}, {large['full']['leases']:,} leases and as many ended ids"
-    memory, seconds = large["full"]["memory_mib"], large["cold_start"]["seconds"]
-    yield f"Allocator with {full}", "under 500 MiB", f"{memory} MiB", memory < 500
+    memory = max(large[when]["peak_mib"] for when in ("full", "cold_start"))
+    seconds = large["cold_start"]["seconds"]
+    yield f"Allocator with {full}", "under 500 MiB", f"{memory} MiB at its peak", memory < 500
     yield "Its cold start, to the first grant", "under 10 s", f"{seconds:.1f} s", seconds < 10
     found = "{memory_mib} MiB, {cores:.2%}".format(**reporter)
     is_met = reporter["memory_mib"] < 80 and reporter["cores"] < 0.01
     yield "Idle reporter", "under 80 MiB and 1% of a core", found, is_met
+
+
+def _better(before: Figures, after: Figures) -> Figures:
+    """The floor is measured before and after Slotbus, and each figure is the better of the two."""
+    rates = {m: {"per_s": max(before[m]["per_s"], after[m]["per_s"])} for m in ("burst", "steady")}
+    return rates | {
+        m: {key: min(before[m][key], after[m][key]) for key in ("p50_ms", "p99_ms")}
+        for m in ("idle", "paced")
+    }
 
 
 def _percentiles(latency: Figures | None) -> str:

@@ -70,6 +70,10 @@ def rate(grants: int, seconds: float) -> Figures:
     return {"grants": grants, "seconds": round(seconds, 3), "per_s": round(grants / seconds, 1)}
 
 
+def fastest(*rates: Figures) -> Figures:
+    return max(rates, key=lambda found: found["per_s"])
+
+
 def latency(waits: Sequence[float]) -> Figures:
     ranked = sorted(waits)
     p50, p99 = (round(1000 * ranked[math.ceil(q * len(ranked)) - 1], 2) for q in (0.5, 0.99))

@@ -74,7 +74,7 @@ class ControlPlane:
                     raise
                 time.sleep(0.2)
 
-    def start_scheduler(self, rate_limit: int, percent_scored: int) -> None:
+    def start_scheduler(self, rate_limit: int, percent_scored: int) -> subprocess.Popen[bytes]:
         server = {"server": f"https://{_HOST}:{_PORT}"}
         server["certificate-authority"] = str(self._certificate)
         access = {
@@ -94,7 +94,7 @@ class ControlPlane:
             "percentageOfNodesToScore": percent_scored,
         }
         file = self._write("scheduler.json", json.dumps(config))
-        self._launch("kube-scheduler", config=file, bind_address=_HOST, secure_port=0)
+        return self._launch("kube-scheduler", config=file, bind_address=_HOST, secure_port=0)
 
     def call(self, method: str, path: str, body: object = None) -> None:
         """Each thread keeps its connection. Replies are not parsed, so they come as protobuf."""
@@ -129,12 +129,13 @@ class ControlPlane:
         bearer = f"Bearer {self._token}"
         return {"Authorization": bearer, "Content-Type": "application/json", "Accept": accept}
 
-    def _launch(self, program: str, **flags: object) -> None:
+    def _launch(self, program: str, **flags: object) -> subprocess.Popen[bytes]:
         words = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
         # A lazier collector gives Go more of the two cores for its work.
         env = {"HOME": str(self._folder), "GOGC": "400"}
         with (self._folder / f"{program}.log").open("w") as log:
-            subprocess.Popen([self._programs / program, *words], stdout=log, stderr=log, env=env)
+            command = [self._programs / program, *words]
+            return subprocess.Popen(command, stdout=log, stderr=log, env=env)
 
     def _write(self, name: str, text: str) -> Path:
         (path := self._folder / name).write_text(text)

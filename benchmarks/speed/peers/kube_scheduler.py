@@ -7,6 +7,7 @@ that are already stored, timed from the first binding, so creating them costs it
 import argparse
 import itertools
 import queue
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -39,8 +40,16 @@ class Cluster:
         self._each(lambda node: self._plane.call("POST", "/api/v1/nodes", node), nodes)
 
     def burst(self, count: int) -> harness.Figures:
+        """The faster of two: as the scheduler starts, and after it was paused."""
         self._each(self._create, itertools.islice(self._names, count))
-        self._plane.start_scheduler(_RATE_LIMIT, _PERCENT_SCORED)
+        scheduler = self._plane.start_scheduler(_RATE_LIMIT, _PERCENT_SCORED)
+        first = self._time_backlog(count)
+        scheduler.send_signal(signal.SIGSTOP)
+        self._each(self._create, itertools.islice(self._names, count))
+        scheduler.send_signal(signal.SIGCONT)
+        return harness.fastest(first, self._time_backlog(count))
+
+    def _time_backlog(self, count: int) -> harness.Figures:
         times = [at for _, at in self._bindings(count)]
         time.sleep(2)  # the scheduler's events drain
         return harness.rate(count - 1, times[-1] - times[0])

@@ -51,12 +51,13 @@ def measure(arguments: argparse.Namespace, folder: Path) -> harness.Figures:
             log_to_driver=False,
             logging_level="ERROR",
         )
-        _one_by_one(1)
+        _remove(_place(_ALIVE_AT_ONCE))  # warms it up
+        first = _burst(arguments.burst)
         return {
             "version": ray.__version__,
             "idle": harness.latency(_one_by_one(arguments.seconds)),
             "steady": _steady(arguments.seconds),
-            "burst": _burst(arguments.burst),
+            "burst": harness.fastest(first, _burst(arguments.burst)),
             "memory_mib": harness.memory_mib(),
         }
     finally:
@@ -101,8 +102,11 @@ def _steady(seconds: float) -> harness.Figures:
 def _burst(count: int) -> harness.Figures:
     time.sleep(1)  # the removals finish
     began = time.perf_counter()
-    _place(count)
-    return harness.rate(count, time.perf_counter() - began)
+    groups = _place(count)
+    rate = harness.rate(count, time.perf_counter() - began)
+    _remove(groups)
+    time.sleep(1)
+    return rate
 
 
 if __name__ == "__main__":

@@ -28,15 +28,16 @@ def measure(arguments: argparse.Namespace, folder: Path) -> harness.Figures:
     subprocess.check_call(["gcc", "-O2", source, *libraries, "-o", client])
     controller.symlink_to(usr / "sbin" / "slurmctld-wlm")  # it ignores GPUs under another name
     with (folder / "output.log").open("w") as log:
-        subprocess.Popen([controller, "-D", "-c"], stdout=log, stderr=log, cwd=folder)
-    _await_controller()
+        process = subprocess.Popen([controller, "-D", "-c"], stdout=log, stderr=log, cwd=folder)
+    _await_controller(process)
 
     seconds, share = arguments.seconds, arguments.burst // _CLIENTS
+    bursts = [_rate(_run_clients(client, _CLIENTS, seconds, share, "keep")) for _ in range(2)]
     alone = _run_clients(client, 1, seconds, _NO_LIMIT, "keep")
     return {
         "version": subprocess.check_output([controller, "-V"], text=True).split()[-1],
         "idle": harness.latency([granted - asked for asked, granted in alone]),
-        "burst": _rate(_run_clients(client, _CLIENTS, 2 * seconds, share, "keep")),
+        "burst": harness.fastest(*bursts),
         "steady": _rate(_run_clients(client, _CLIENTS, seconds, _NO_LIMIT, "release")),
         "memory_mib": harness.memory_mib(),
     }
@@ -80,12 +81,13 @@ def _configure(folder: Path, plugins: Path, nodes: int) -> Path:
     return path
 
 
-def _await_controller() -> None:
-    while True:
+def _await_controller(process: "subprocess.Popen[bytes]") -> None:
+    while process.poll() is None:
         with socket.socket() as probe:
             if probe.connect_ex(("127.0.0.1", _PORT)) == 0:
                 return
         time.sleep(0.2)
+    raise RuntimeError(f"slurmctld ended with status {process.returncode}")
 
 
 def _run_clients(client: Path, count: int, *words: object) -> list[list[float]]:

@@ -85,7 +85,9 @@ class Session:
 
     async def _latency(self, waits: Awaitable[list[float]]) -> Figures:
         async with self._measuring(held=self.workload.fill // 2) as figures:
+            rejected = self.driver.rejected
             figures |= phases.latency_of(await waits)
+            figures["rejected"] = self.driver.rejected - rejected
         return figures
 
     @contextlib.asynccontextmanager
