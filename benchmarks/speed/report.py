@@ -94,7 +94,7 @@ def draw(results: Figures, path: Path) -> None:
     nodes = [pool["nodes"] for pool in pools]
     for measure, label in (("burst", "grant"), ("steady", "grant and release")):
         found = [pool[measure] for pool in pools]
-        cpu_us = [1e6 * f["costs"]["allocator"]["cores"] / f["per_s"] for f in found]
+        cpu_us = [1e6 * f["costs"]["allocator"]["cpu_s"] / f["grants"] for f in found]
         by_cost.plot(nodes, cpu_us, "o-", label=label)
     by_cost.set(xlabel="Nodes", ylabel="Allocator CPU time (µs)")
     handovers = results["standard"]["handover"]

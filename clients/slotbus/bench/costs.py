@@ -10,6 +10,7 @@ _MIB = 1024 * 1024
 
 
 class Cost(TypedDict):
+    cpu_s: float
     cores: float
     memory_mib: int
 
@@ -20,10 +21,11 @@ class Meter:
         self._began, self._used = time.perf_counter(), self._cpu_seconds()
 
     def read(self) -> dict[str, Cost]:
-        """The mean CPU since it was made, and the resident memory now."""
+        """The CPU used since it was made, and the resident memory now."""
         seconds, used = time.perf_counter() - self._began, self._cpu_seconds()
         return {
             name: Cost(
+                cpu_s=round(used[name] - self._used[name], 2),
                 cores=round((used[name] - self._used[name]) / seconds, 4),
                 memory_mib=process.memory_info().rss // _MIB,
             )

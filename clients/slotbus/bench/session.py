@@ -9,7 +9,7 @@ from typing import Any
 
 from slotbus.bench import phases
 from slotbus.bench.costs import Meter
-from slotbus.bench.driver import NO_ANSWER_S, Driver
+from slotbus.bench.driver import Driver
 from slotbus.bench.pool import BenchPool
 from slotbus.bench.table_lag import TableWatch
 from slotbus.bench.workload import Workload
@@ -18,6 +18,7 @@ from slotbus.runtime.errors import SlotbusError
 Figures = dict[str, Any]
 
 _ASK_AGAIN_S = 0.25
+_JOIN_DEADLINE_S = 120
 
 
 class Session:
@@ -38,14 +39,18 @@ class Session:
     async def join(cls, pool: BenchPool, workload: Workload) -> "Session":
         """Returns once the allocator would grant on every node."""
         driver = Driver(pool.bus, pool.check)
-        missing, give_up_at = workload.nodes, time.monotonic() + NO_ANSWER_S
-        while True:
-            answers = await driver.exchange(driver.dry_runs(missing))
-            if not (missing := [answer["request_id"] for answer in answers if not answer["fits"]]):
-                return cls(pool, driver, workload)
-            if time.monotonic() > give_up_at:
-                raise SlotbusError(f"{len(missing):,} nodes did not join, such as {missing[0]}")
-            await asyncio.sleep(_ASK_AGAIN_S)
+        missing, give_up_at = list(workload.nodes), time.monotonic() + _JOIN_DEADLINE_S
+        # A refusal is explained over the whole fleet, so ask about many only after a few fit.
+        count = 1
+        while missing:
+            answers = await driver.exchange(driver.dry_runs(missing[-count:]))
+            missing[-count:] = absent = [a["request_id"] for a in answers if not a["fits"]]
+            count = 1 if absent else 2 * count
+            if absent:
+                if time.monotonic() > give_up_at:
+                    raise SlotbusError(f"{absent[0]} did not join the pool")
+                await asyncio.sleep(_ASK_AGAIN_S)
+        return cls(pool, driver, workload)
 
     async def warm_up(self, seconds: float, rate: float) -> None:
         """The broker's JIT compiles a path only after some thousand small requests."""
