@@ -11,14 +11,14 @@ from slotbus.bus import BusSettings
 from slotbus.bus.roles import ROLES, rights_of
 from slotbus.bus.topic_specs import SPECS
 from slotbus.membership.addresses import Address
-from slotbus.membership.invitation import Invitation, new_password
+from slotbus.membership.invitation import Invitation
 from slotbus.membership.roster import Roster
 from slotbus.membership.saved_settings import save
 from slotbus.runtime.errors import SlotbusError
 from tests.support import run_slotbus
 
 DOCS = Path(__file__).parents[2] / "docs"
-INVITATION = Invitation("user", "users.1", new_password(), "b" * 32, Address("::1", 9092), "a.b")
+INVITATION = Invitation("user", "users.1", "p" * 26, "b" * 32, Address("::1", 9092), "a.b")
 WORD = shlex.split(INVITATION.command)[2]
 
 
