@@ -7,6 +7,7 @@ import shutil
 import sys
 import threading
 import time
+import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -44,28 +45,48 @@ class _Chaos:
         self._load = rig.pool.spawn(command, name="load", cwd=root).wait_ready(PATIENCE_S)
 
     def run(self, rounds, short, limit_s):
-        jobs, began, filled = Jobs(self._rig), time.time(), self._grants_seen()
+        """A run that breaks off has failed, and is still audited as far as it got."""
+        jobs, began, ended = Jobs(self._rig), time.time(), None
         try:
-            for number in range(1, rounds + 1):
-                lanes = faults.lanes(self._rig, short=short)
-                with ThreadPoolExecutor(len(lanes)) as threads:
-                    list(threads.map(self._run_lane, *zip(*lanes, strict=True)))
-                self._await_backlog(began, filled)
-                self._say(
-                    f"round {number} of {rounds}: {len(self._injected)} faults and "
-                    f"{self._grants_seen() - filled:,} grants in {time.time() - began:.0f} s"
-                )
-                if time.time() - began > limit_s:
-                    break
-        finally:
+            self._run_rounds(rounds, short, began, limit_s)
+            ended = time.time()
+            self._wind_down(jobs)
+        except (Exception, KeyboardInterrupt) as error:
+            self._say(traceback.format_exc())
+            jobs.failures.append(f"the run broke off: {error!r}")
+            ended = ended or time.time()
             jobs.stop()
-        ended = time.time()
-        self._load.terminate()
-        jobs.finish()
-        self._check_services()
+            self._load.terminate()
         figures = {"seconds": round(ended - began), "faults": dict(Counter(self._injected))}
         figures |= _load_figures(self._pool.wire.raw_records("ledger"), began, ended)
         return figures | {"jobs": dict(jobs.outcomes)} | self._verdict(jobs.failures)
+
+    def _run_rounds(self, rounds, short, began, limit_s):
+        filled = self._grants_seen()
+        for number in range(1, rounds + 1):
+            lanes = faults.lanes(self._rig, short=short)
+            with ThreadPoolExecutor(len(lanes)) as threads:
+                list(threads.map(self._run_lane, *zip(*lanes, strict=True)))
+            self._await_backlog(began, filled)
+            self._say(
+                f"round {number} of {rounds}: {len(self._injected)} faults and "
+                f"{self._grants_seen() - filled:,} grants in {time.time() - began:.0f} s"
+            )
+            if time.time() - began > limit_s:
+                break
+
+    def _wind_down(self, jobs):
+        """Once the clients have gone, all that they held must come back, by release or by TTL."""
+
+        def is_empty():
+            nodes = self._pool.json("nodes")
+            return all(node["state"] == "alive" and not node["leases"] for node in nodes)
+
+        jobs.stop()
+        self._load.terminate()
+        jobs.finish()
+        self._check_services()
+        wait_for(is_empty, "every node to be alive and empty", PATIENCE_S, 2)
 
     def _run_lane(self, reporter, kinds):
         for fault in random.sample(kinds, len(kinds)):
@@ -108,14 +129,7 @@ class _Chaos:
             return self._grants
 
     def _verdict(self, failures):
-        """The clients have gone, so all that they held must come back, by release or by TTL."""
         pool = self._pool
-
-        def is_empty():
-            nodes = pool.json("nodes")
-            return all(node["state"] == "alive" and not node["leases"] for node in nodes)
-
-        wait_for(is_empty, "every node to be alive and empty", PATIENCE_S, 2)
         done = pool.cli("audit", "--json", "--observed", self._records, check=False, timeout=900)
         assert done.stdout, done.stderr
         audit = json.loads(done.stdout)
@@ -146,7 +160,7 @@ def _load_figures(records, began, ended):
     return {
         "grants": grants,
         "grants a second": round(grants / (ended - began), 1),
-        "full": round(held / grants / (_CARDS + 2), 3),
+        "full": round(held / max(grants, 1) / (_CARDS + 2), 3),
     }
 
 
