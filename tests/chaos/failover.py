@@ -15,6 +15,7 @@ from tests.support import Pool, wait_for
 from tests.support.brokers import own_broker
 
 _REPORTERS = 10
+_NAMES_A_LEASE = ("request_id", "token")
 _REFUSED_FOR_S, _GIVE_UP_S = 3, 60
 
 
@@ -43,14 +44,20 @@ def time_takeover(pool, allocators, *, kill):
 
 def time_dead_node(pool, node, reporter):
     """From SIGKILL of its reporter, at any point between two heartbeats, to its last grant."""
+
+    def gets_a_grant():
+        answer = pool.wire.request({"cpu": 1}, node=node, wait_s=0)
+        if is_granted := answer["type"] == "granted":
+            pool.wire.send({"v": 1, "type": "release"} | {k: answer[k] for k in _NAMES_A_LEASE})
+        return is_granted
+
+    assert gets_a_grant(), f"{node} is refused even while it lives"
     time.sleep(random.uniform(0, 2.5))
     began = last = time.monotonic()
     reporter.kill()
     while time.monotonic() - last < _REFUSED_FOR_S and time.monotonic() - began < _GIVE_UP_S:
-        answer = pool.wire.request({"cpu": 1}, node=node, wait_s=0)
-        if answer["type"] == "granted":
+        if gets_a_grant():
             last = time.monotonic()
-            pool.wire.release(answer)
         time.sleep(0.1)
     return last - began
 
