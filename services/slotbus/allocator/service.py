@@ -108,12 +108,19 @@ class _Life:
         log.info("ready", name=self._config.name, leases=len(replica.state.leases))
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(table.follow())
+                tasks.create_task(self._follow(table))
                 leader = await self._stand_by(replica, ledger, appender)
                 await self._lead(replica, leader, appender)
         except asyncio.CancelledError:
             await appender.resign()
             raise
+
+    async def _follow(self, table: TableFeed) -> None:
+        activity = "reading the slot table"
+        try:
+            await table.follow(lambda: self._vitals.progress(activity))
+        finally:
+            self._vitals.unwatch(activity)
 
     async def _stand_by(self, replica: Replica, ledger: Reader, appender: Appender) -> Leader:
         while replica.leader is None:

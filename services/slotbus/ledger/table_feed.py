@@ -34,9 +34,11 @@ class TableFeed:
             await self._deliver(self._backlog.sift(itertools.chain(*polled.values())))
         await self._deliver(self._backlog.take())
 
-    async def follow(self) -> None:
+    async def follow(self, on_poll: Callable[[], None] | None = None) -> None:
         while True:
             await persistently(self._poll)
+            if on_poll:
+                on_poll()
 
     async def close(self) -> None:
         reader, self._reader = self._reader, None
