@@ -27,6 +27,7 @@ class Snapshots:
         self._bus, self._replica, self._settings, self._metrics = bus, replica, settings, metrics
         self._announced: asyncio.Queue[tuple[Snapshot, Announcement]] = asyncio.Queue()
         self._packing_s = 0.0
+        self._trimmed_before = 0
 
     def on_announced(self, announcement: Announcement) -> None:
         if announcement.snapshot is not None:
@@ -81,7 +82,7 @@ class Snapshots:
         listed = await self._manifests()
         manifests = [manifest for _, manifest in listed]
         oldest = oldest_to_keep(manifests, self._settings.history) if manifests else None
-        if oldest is None:
+        if oldest is None or oldest["number"] == self._trimmed_before:
             return
         kept = [(at, manifest) for at, manifest in listed if manifest["number"] >= oldest["number"]]
         # The ledger goes first: a snapshot with no ledger after it is passed over by readers.
@@ -93,4 +94,5 @@ class Snapshots:
                 store.SLICES: min(manifest["first_offset"] for _, manifest in kept),
             },
         )
+        self._trimmed_before = oldest["number"]
         log.info("ledger trimmed", before_batch=oldest["number"])
