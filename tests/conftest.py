@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -27,6 +28,14 @@ def pytest_configure(config):
     os.environ.update(home_in(home))
     if data := os.environ.get("SLOTBUS_DATA"):
         os.environ["SLOTBUS_DATA"] = str(Path(data).resolve())
+    _let_children_hear_signals()
+
+
+def _let_children_hear_signals():
+    """`&` and nohup make us ignore these. A child would inherit that, but not a handler."""
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.hookimpl(optionalhook=True)

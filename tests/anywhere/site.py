@@ -10,6 +10,13 @@ from tests.support.processes import home_in, with_changes
 FAR = ("far1", "far2")
 
 
+class _Popen(subprocess.Popen):
+    def __exit__(self, failure, *rest):
+        if failure:
+            self.kill()  # else the failed test would wait for it without end
+        super().__exit__(failure, *rest)
+
+
 class Site:
     """`far2` is reached by its `address` attribute, and nothing listens for `down`."""
 
@@ -45,7 +52,7 @@ class Site:
     def popen(self, *args, env=None, **options):
         options = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | options
         command = [*SLOTBUS, *(arg if isinstance(arg, bytes) else str(arg) for arg in args)]
-        return subprocess.Popen(command, env=with_changes(self.pool.env, env), **options)
+        return _Popen(command, env=with_changes(self.pool.env, env), **options)
 
     def ending(self, request_id):
         return self.pool.wire.wait_answer(request_id, "ended")

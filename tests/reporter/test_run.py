@@ -31,14 +31,15 @@ def machine(shared_machine):
 
 
 def test_input_output_arguments_and_status_pass_through(machine):
-    script = 'cat; printf "<%s>" "$@"; echo "$SLOTBUS_LEASE_ID"; grep SigBlk /proc/$$/status; '
-    script += "yes | head -1; exit 42"
+    # First, and with no child: sh changes its own signal mask whenever it starts one.
+    script = 'while read -r k v; do [ "$k" = SigBlk: ] && echo "$v"; done </proc/$$/status; '
+    script += 'cat; printf "<%s>" "$@"; echo "$SLOTBUS_LEASE_ID"; yes | head -1; exit 42'
     done = machine.cli(
         *("run", "--gpu", 1, "--id", "plain", "sh", "-c", script, "sh", "--gpu", "a b", "$(id)"),
         input="typed\n",
         check=False,
     )
-    assert done.stdout == f"typed\n<--gpu><a b><$(id)>plain\nSigBlk:\t{0:016}\ny\n"
+    assert done.stdout == f"{0:016}\ntyped\n<--gpu><a b><$(id)>plain\ny\n"
     assert done.returncode == 42
     assert re.fullmatch("slotbus: not confined: only environment variables .*\n", done.stderr)
     assert "status 42" in machine.pool.wire.wait_answer("plain", "ended")["detail"]
