@@ -322,6 +322,24 @@ def test_a_sweep_run_again_does_only_what_did_not_succeed(site, tmp_path):
     assert sorted(ran.read_text().split()) == ["b", "c"]
 
 
+def test_a_sweep_and_a_detached_job_report_as_json(site, tmp_path):
+    (tmp_path / "jobs").write_text("true\necho broken; exit 4\n")
+    run = ("run", "--gpu", "1", "--json")
+    swept = site.pool.cli(*run, "--each", "jobs", check=False, cwd=tmp_path)
+    summary = json.loads(swept.stdout)
+    (failure,) = summary.pop("failures")
+    counts = {"succeeded": 1, "failed": 1, "done_before": 0, "not_run": 0}
+    assert (swept.returncode, summary) == (1, counts | {"log_dir": "jobs.logs"})
+    assert "broken" in (tmp_path / failure.pop("log")).read_text()
+    job = {"line": 2, "job": "echo broken; exit 4"}
+    assert failure == job | {"problem": "exit status 4", "node": "here"}
+
+    detached = json.loads(site.pool.cli(*run, "--detach", "--", "echo", "hello").stdout)
+    assert site.pool.cli("logs", detached["request_id"]).stdout.endswith("hello\n")
+    attached = site.pool.cli(*run, "--", "true", check=False)
+    assert attached.returncode == 2 and "needs --detach or --each" in attached.stderr
+
+
 def test_a_long_sweep_queues_few_and_an_interrupted_job_is_not_a_success(site, tmp_path):
     site.wait_free("far1")
     (tmp_path / "jobs").write_text("".join(f"{number} '$x y'\n" for number in range(500)))

@@ -1,6 +1,7 @@
 """`up --listen`, `join` and `credentials`, with a home folder of its own for each account."""
 
 import asyncio
+import json
 import re
 import shlex
 import shutil
@@ -134,6 +135,17 @@ def test_the_users_line_does_not_cost_a_server_its_credential(site):
     site.host.run("credentials", "withdraw", "gpu-9")
     server.run(*site.lines["users"])
     assert server.settings().sasl_username == "users.1"
+
+
+def test_join_says_as_json_what_it_saved(site):
+    server = site.account("scripted")
+    line = site.issue("gpu-10", "--role", "server")
+    joined = json.loads(server.run(*line, "--save-only", "--json").stdout)
+    settings = server.settings()
+    pool = {"prefix": settings.prefix, "kafka": settings.kafka, "backup": None}
+    assert joined == pool | {"role": "server", "saved_to": str(server.config)}
+    kept = json.loads(server.run(*site.lines["users"], "--json").stdout)
+    assert kept == pool | {"role": "user", "saved_to": None}
 
 
 def test_the_users_line_only_saves_and_keeps_the_rest_of_the_file(site):

@@ -10,7 +10,7 @@ from pathlib import Path
 from slotbus.bus import BusSettings
 from slotbus.cli import options
 from slotbus.cli.asking import ANSWER_TIMEOUT_S, say_queued
-from slotbus.cli.output import print_error, printable
+from slotbus.cli.output import print_error, print_json, printable
 from slotbus.client import AsyncClient, Terms
 from slotbus.jobs.command import check_runnable
 from slotbus.jobs.dispatch import Dispatch, Outcome, where_allowed
@@ -34,6 +34,7 @@ class Plan:
     anywhere: bool
     index_mode: bool
     state_dir: Path | None
+    as_json: bool
 
     def run(self, *, detach: bool) -> int:
         _allow_ranks(count := self.terms.get("count") or 1)
@@ -48,7 +49,10 @@ class Plan:
 
         outcome = asyncio.run(dispatch())
         if outcome.detached_id is not None:
-            print(printable(outcome.detached_id))
+            if self.as_json:
+                print_json({"request_id": outcome.detached_id})
+            else:
+                print(printable(outcome.detached_id))
         return outcome.exit_status
 
     def sweep(self, path: Path, log_dir: Path | None, at_once: int | None) -> int:
@@ -66,7 +70,7 @@ class Plan:
             terms = self.terms
             if todo:
                 terms = await where_allowed(terms, machines, anywhere=self.anywhere)
-            with SweepView(folder, len(lines), len(lines) - len(todo)) as view:
+            with SweepView(folder, len(lines), len(lines) - len(todo), self.as_json) as view:
                 running = Sweep(self._client(), machines, task, folder, view)
                 await running.run(todo, terms, most)
             if running.interruption:

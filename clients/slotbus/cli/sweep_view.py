@@ -8,15 +8,16 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from slotbus.cli.looking import duration
-from slotbus.cli.output import print_error, print_table, printable
+from slotbus.cli.output import print_error, print_json, print_table, printable
 from slotbus.jobs.sweep import Result
 from slotbus.jobs.sweep_file import SweepFolder
 from slotbus.messages import Queued
 
 
 class SweepView:
-    def __init__(self, folder: SweepFolder, total: int, done_before: int) -> None:
+    def __init__(self, folder: SweepFolder, total: int, done_before: int, as_json: bool) -> None:
         self.failed: list[Result] = []
+        self._as_json = as_json
         self._folder, self._total, self._done_before = folder, total, done_before
         self._succeeded = self._running = 0
         self._reasons: set[str] = set()
@@ -39,7 +40,11 @@ class SweepView:
         with contextlib.suppress(OSError):  # the terminal has gone
             if not self._bar.disable:
                 self._bar.stop()
-            self._print_summary()
+            self.failed.sort(key=lambda result: result.line.number)
+            if self._as_json:
+                print_json(self._summary())
+            else:
+                self._print_summary()
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError):
@@ -75,11 +80,31 @@ class SweepView:
         counts = f"{self._running} running, {len(self.failed)} failed"
         self._bar.update(self._task, completed=self._ended, description=counts)
 
+    def _summary(self) -> dict[str, object]:
+        failures = [
+            {
+                "line": line.number,
+                "job": line.text,
+                "problem": problem,
+                "node": node,
+                "log": str(self._folder.log_path(line)) if node else None,
+            }
+            for line, problem, node, _ in self.failed
+        ]
+        return {
+            "succeeded": self._succeeded,
+            "failed": len(failures),
+            "done_before": self._done_before,
+            "not_run": self._total - self._ended,
+            "log_dir": str(self._folder.path),
+            "failures": failures,
+        }
+
     def _print_summary(self) -> None:
         if self.failed:
             rows = [
                 (line.number, problem, self._folder.log_path(line) if node else "-", line.text)
-                for line, problem, node, _ in sorted(self.failed, key=lambda r: r.line.number)
+                for line, problem, node, _ in self.failed
             ]
             print_table(("LINE", "PROBLEM", "LOG", "JOB"), rows)
         counts = [f"{self._succeeded} succeeded", f"{len(self.failed)} failed"]

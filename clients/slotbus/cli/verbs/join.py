@@ -8,10 +8,11 @@ import typer
 
 from slotbus.cli import options
 from slotbus.cli.machine_options import MachineFlags, machine_arguments, with_machine_options
-from slotbus.cli.output import print_error, printable
+from slotbus.cli.output import print_error, print_json, printable
 
 if TYPE_CHECKING:
     from slotbus.membership.invitation import Invitation
+    from slotbus.membership.saved_settings import Saved
 
 app = typer.Typer()
 
@@ -32,6 +33,7 @@ def join(
     save_only: Annotated[
         bool, typer.Option("--save-only", help="With a server's line: start no reporter.")
     ] = False,
+    as_json: options.Json = False,
     config: options.Config = None,
 ) -> None:
     """Join a pool that was started with `up --listen`, and save its settings.
@@ -48,14 +50,21 @@ def join(
     for_reporter = [*machine_arguments(machine), *context.args]
     if for_reporter and not reports:
         context.fail("the other options would go to the reporter, and this starts none")
+
+    def report(text: str, saved: "Saved | None" = None) -> None:
+        if as_json:
+            print_json(_described(invitation, saved))
+        else:
+            print(text, flush=True)
+
     if is_hosted_here(invitation):
-        print("this account runs that pool, so its settings stay as they are", flush=True)
+        report("this account runs that pool, so its settings stay as they are")
     elif invitation.role in _REPORTING_ROLES or not has_servers_credential(invitation):
-        _take_up(invitation)
+        report(*_take_up(invitation))
     elif invitation.role == "user":
-        print("this account has a server's credential, which also runs jobs; it stays", flush=True)
+        report("this account has a server's credential, which also runs jobs; it stays")
     else:
-        _take_up(invitation)
+        report(*_take_up(invitation))
         print_error("`slotbus reporter` here now needs --config with the earlier settings")
     if reports:
         # In this process's place, which also takes the password out of the process list.
@@ -63,18 +72,29 @@ def join(
         os.execv(sys.executable, command)
 
 
-def _take_up(invitation: "Invitation") -> None:
+def _take_up(invitation: "Invitation") -> tuple[str, "Saved"]:
     from slotbus.membership import joining
     from slotbus.membership.saved_settings import overriding_variables
 
     saved, values = joining.join(invitation)
     joined = f"joined pool {invitation.prefix} at {invitation.address} as {invitation.role}"
-    print(printable(f"{joined}; the settings are in {saved.path}"), flush=True)
+    lines = [f"{joined}; the settings are in {saved.path}"]
     if saved.backup:
-        print(printable(f"the earlier settings are in {saved.backup}"), flush=True)
+        lines.append(f"the earlier settings are in {saved.backup}")
     for name in overriding_variables(values):
         print_error(f"{name} overrides the saved settings; unset it")
         del os.environ[name]
+    return "\n".join(map(printable, lines)), saved
+
+
+def _described(invitation: "Invitation", saved: "Saved | None") -> dict[str, object]:
+    return {
+        "prefix": invitation.prefix,
+        "kafka": str(invitation.address),
+        "role": invitation.role,
+        "saved_to": str(saved.path) if saved else None,
+        "backup": str(saved.backup) if saved and saved.backup else None,
+    }
 
 
 def _read_stdin() -> str:

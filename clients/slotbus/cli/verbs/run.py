@@ -74,6 +74,10 @@ _AtOnce = Annotated[
         "--at-once", metavar="N", min=1, help="The most jobs (default 64).", rich_help_panel=_SWEEP
     ),
 ]
+_Json = Annotated[
+    bool,
+    typer.Option("--json", help="With --detach or --each: print JSON.", rich_help_panel=_JOB),
+]
 
 
 @app.command(rich_help_panel=options.USE, context_settings={"allow_interspersed_args": False})
@@ -86,6 +90,7 @@ def run(
     each: _Each = None,
     log_dir: _LogDir = None,
     at_once: _AtOnce = None,
+    as_json: _Json = False,
     index_mode: IndexMode = False,
     state_dir: StateDir = None,
     kafka: options.Kafka = None,
@@ -100,6 +105,8 @@ def run(
         raise typer.BadParameter("it cannot go with --detach or --id", param_hint="--each")
     if not each and (log_dir or at_once):
         raise typer.BadParameter("they need --each", param_hint="--log-dir and --at-once")
+    if as_json and not (each or detach):
+        raise typer.BadParameter("it needs --detach or --each", param_hint="--json")
     if not (each or arguments):
         raise typer.BadParameter("give one after --, or --each FILE", param_hint="COMMAND")
     bus, command = options.bus_settings(kafka, prefix), arguments or []
@@ -115,7 +122,7 @@ def run(
             )
         from slotbus.cli.dispatching import Plan
 
-        plan = Plan(bus, terms, command, anywhere, index_mode, state_dir)
+        plan = Plan(bus, terms, command, anywhere, index_mode, state_dir, as_json)
         raise typer.Exit(plan.sweep(each, log_dir, at_once) if each else plan.run(detach=detach))
 
 
