@@ -49,9 +49,11 @@ def test_l6_after_a_backlog_no_dead_node_revives_and_no_live_lease_or_node_expir
 
     def is_settled():
         assert wire.ask(renewal)["type"] == "renewed"
-        return wire.request({"cpu": 1}, node="live", dry_run=True)["fits"]
+        # Each partition of the table catches up by itself.
+        is_current = "stale" not in state_of(pool).values()
+        return is_current and wire.request({"cpu": 1}, node="live", dry_run=True)["fits"]
 
-    wait_for(is_settled, "grants on the live node", interval=0.5)
+    wait_for(is_settled, "the table to catch up", interval=0.5)
     wire.ask(renewal)
     assert state_of(pool) == {"live": "alive", "dead": "silent"}
     assert [answer["type"] for answer in wire.answers("early")] == ["queued"]
