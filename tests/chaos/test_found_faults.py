@@ -44,3 +44,24 @@ async def test_with_kafka_gone_no_poll_succeeds_and_no_write_logs_a_traceback(ca
                 await reader.poll(0.1)
     gc.collect()
     assert [record.message for record in caplog.records if record.name == "asyncio"] == []
+
+
+@pytest.mark.slow
+async def test_a_writer_closed_just_before_a_retry_ends_that_send_quietly(caplog):
+    with own_broker() as broker, Pool(broker.address) as pool:
+        pool.create_topics()
+        async with Bus(pool.settings) as bus:
+            await (writer := bus.writer()).send("ledger", b"first")
+            broker.pause()
+            sending = asyncio.create_task(writer.send("ledger", b"second"))
+            await asyncio.wait([sending], timeout=0.5)
+            (in_flight,) = (t for t in asyncio.all_tasks() if "_send_produce_req" in repr(t))
+            caplog.clear()
+            broker.kill()
+            while "Got error produce response" not in caplog.text:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+            await writer.close()
+            with pytest.raises(BusError):
+                await sending
+            await asyncio.wait([in_flight], timeout=30)
+            assert in_flight.cancelled(), in_flight

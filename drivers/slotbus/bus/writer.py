@@ -121,6 +121,7 @@ def _batches(producer: AIOKafkaProducer, envelopes: list[Envelope]) -> Iterable[
 
 def _fail_batches(accumulator: Any) -> None:
     """`fail_all` alone logs a traceback for each batch that awaits a retry, or that none awaits."""
+    accumulator.reenqueue = _end_retry
     pending = accumulator._pending_batches
     pending.update(batch for queue in accumulator._batches.values() for batch in queue)
     accumulator.fail_all(KafkaError("the connection was closed"))
@@ -128,6 +129,11 @@ def _fail_batches(accumulator: Any) -> None:
         for future in (batch.future, batch._drain_waiter):
             if not future.cancelled():
                 future.exception()
+
+
+def _end_retry(_batch: object) -> None:
+    """A send that was backing off wakes to find its batch failed, and would raise KeyError."""
+    raise asyncio.CancelledError
 
 
 async def _abandon(producer: AIOKafkaProducer) -> None:
