@@ -144,7 +144,7 @@ class SimulatedPool:
             for topic in self.log.partition_counts
         }
         skew_s = 2 * self.most_skew_s if self.truth.seen["skew_broker_clock"] else 0
-        # The leader reads the broker's clock from acknowledgements, its first however slow.
+        # The leader reads the broker's clock from acknowledgements that take up to a second.
         slack = Slack(clocks_s=skew_s + 0.6, commit_s=0)
         report = check(Evidence(spans, self.log.ledger.end, self.users.observed, slack))
         if report.violations:

@@ -22,6 +22,7 @@ class Draft:
         self.size = 0
         self.envelopes: list[Envelope] = []
         self.handled = dict(handled)  # the inputs whose decisions and answers are all in by here
+        self.unanswered = 0  # how many batches, up to this one, have answers in a later one
         self.grants = 0
         self.first_input_ms: int | None = None
 
@@ -50,15 +51,17 @@ class Drafts:
 
     def collect(self, journal: Journal) -> None:
         """An answer goes after its decision, so never into an earlier batch."""
-        draft, pack = self._drafts[-1], self._pack
+        draft, pack, closed = self._drafts[-1], self._pack, 0
         for decision in journal.decisions:
             packed = pack(decision)
             if draft.size + len(packed) > BATCH_BYTES and draft.decisions:
+                draft.unanswered = closed = closed + 1
                 draft = self._begin_next()
             draft.decisions.append(packed)
             draft.size += len(packed)
             draft.grants += decision["op"] == "grant"
         if len(draft.envelopes) >= _MOST_ANSWERS:
+            draft.unanswered = closed + 1
             draft = self._begin_next()
         for partition, answer in journal.answers:
             if not 0 <= partition < self._reply_partitions:

@@ -78,6 +78,7 @@ class Replica:
         self._patience_s = config.uniform(*PATIENCE_S)
         self._announced = (0, self.chain.tip.announced_offsets)
         self._wall_less_now: float | None = None
+        self._doubts_clock = False
         self._suspicion: LedgerError | None = None
 
     # Standing by
@@ -130,7 +131,7 @@ class Replica:
         return Clock(now, now + (self._wall_less_now or 0.0))
 
     def work(self, now: float) -> bool:
-        if self.leader is None or self._suspicion is not None:
+        if self.leader is None or self._suspicion is not None or self._doubts_clock:
             return False
         # While nothing stands, holders cannot have been answered, so none may expire.
         return self.leader.work(self.clock(now), may_expire=now - self._stood_at < GAP_S)
@@ -155,9 +156,7 @@ class Replica:
                 batch, with_decisions(batch, []), None, now, None, self._suspicion
             )
             return self.in_flight.raw
-        if self.stalled(now) or len(self.announcements) >= _MOST_UNANNOUNCED:
-            return None
-        if not leader.has_news() and now - self._stood_at < KEEP_ALIVE_S:
+        if not (self._doubts_clock or self._is_write_due(leader, now)):
             return None
         draft, is_last = leader.take_draft(now)
         offsets = {topic: max(draft.handled[topic], leader.decided[topic]) for topic in INPUTS}
@@ -186,16 +185,32 @@ class Replica:
     def on_announced(self) -> Announcement:
         """Kafka has acknowledged all of the oldest announcement."""
         announcement = self.announcements.popleft()
-        self._announced = (announcement.tip.number, announcement.draft.handled)
+        draft = announcement.draft
+        self._announced = (announcement.tip.number - draft.unanswered, draft.handled)
         return announcement
+
+    def _is_write_due(self, leader: Leader, now: float) -> bool:
+        if self.stalled(now) or len(self.announcements) >= _MOST_UNANNOUNCED:
+            return False
+        return leader.has_news() or now - self._stood_at >= KEEP_ALIVE_S
+
+    def _set_clock(self, appended_at: float, sent_at: float, now: float) -> None:
+        """The broker stamped the write at some moment between `sent_at` and `now`."""
+        least, most, known = appended_at - now, appended_at - sent_at, self._wall_less_now
+        is_slow = now - sent_at >= _SLOW_ACK_S
+        # A bid may have sat out a whole outage, so nothing is decided before one more reading.
+        self._doubts_clock = is_slow and known is None
+        if not is_slow:
+            self._wall_less_now = (least + most) / 2
+        else:
+            self._wall_less_now = least if known is None else min(max(known, least), most)
 
     def _stands(self, write: Write, offset: int, time_ms: int, now: float) -> None:
         if write.proves_loss is not None:
             raise write.proves_loss
         self.in_flight = None
         self.chain.extend(write.batch, offset, time_ms, len(write.raw))
-        if self._wall_less_now is None or now - write.sent_at < _SLOW_ACK_S:
-            self._wall_less_now = time_ms / 1000 - (write.sent_at + now) / 2
+        self._set_clock(time_ms / 1000, write.sent_at, now)
         if self.leader is None:
             self.leader = self._take_over(now)
         elif now - self._stood_at > GAP_S:
