@@ -21,11 +21,17 @@ class Ledger:
         self.records, ids = [], map(str, itertools.count())
         self._config = ReplicaConfig("a", defaultdict(lambda: 1), ids.__next__, random.uniform)
 
-    def take_over(self, bid_at, appended_at=None, heard_at=None):
-        replica = Replica(Follower(), self._config, bid_at)
+    def standby(self):
+        replica = Replica(Follower(), self._config, 0)
         for offset, (time_ms, raw) in enumerate(self.records):
-            replica.on_ledger(offset, time_ms, raw, bid_at)
-        self.append(replica, replica.bid(bid_at, (0, "")), appended_at or bid_at, heard_at)
+            replica.on_ledger(offset, time_ms, raw, 0)
+        return replica
+
+    def bid(self, replica, sent_at, appended_at, heard_at):
+        self.append(replica, replica.bid(sent_at, (0, "")), appended_at, heard_at)
+
+    def take_over(self, bid_at):
+        self.bid(replica := self.standby(), bid_at, bid_at, bid_at)
         return replica
 
     def append(self, replica, raw, at, heard_at=None):
@@ -50,14 +56,29 @@ def announce(replica):
     return {(answer["request_id"], answer["type"]) for answer in answers}
 
 
-@pytest.mark.parametrize("appended_at", [1, 300], ids=["the ack is late", "the write is late"])
-def test_a_bid_that_takes_minutes_does_not_move_the_leaders_clock(appended_at):
+@pytest.mark.parametrize(
+    "slow_bids",
+    [[(1, 1, 300)], [(1, 300, 300)], [(1, 1, 200), (200, 200, 300)]],
+    ids=["the ack is late", "the write is late", "twice"],
+)
+def test_a_bid_that_takes_minutes_does_not_move_the_leaders_clock(slow_bids):
     ledger = Ledger()
-    replica = ledger.take_over(bid_at=1, appended_at=appended_at, heard_at=300)
+    replica = ledger.standby()
+    for times in [*slow_bids, (300, 300.1, 300.2)]:
+        assert replica.leader is None and replica.is_impatient(times[0])
+        ledger.bid(replica, *times)
     ask(replica, "job")
-    for at in (300.4, 300.8):
-        ledger.run(replica, at)
-    assert replica.state.line.get("job").at - EPOCH_S == pytest.approx(300.5, abs=0.5)
+    ledger.run(replica, 300.5)
+    assert replica.state.line.get("job").at - EPOCH_S == pytest.approx(300.5, abs=0.1)
+
+
+def test_a_broker_that_is_always_slow_still_gets_a_leader():
+    ledger = Ledger()
+    replica = ledger.standby()
+    for sent_at in (0, 2, 4, 6):
+        ledger.bid(replica, sent_at, sent_at + 1.9, sent_at + 2)
+    assert replica.leader is not None
+    assert replica.clock(8).wall - EPOCH_S == pytest.approx(8, abs=0.2)
 
 
 @pytest.mark.parametrize("batches_announced", [1, 2])

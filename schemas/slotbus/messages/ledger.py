@@ -276,8 +276,8 @@ class Batch(TypedDict):
     parent: str | None
     leader: str
     offsets: Offsets  # the inputs that are decided
-    announced: int  # the last batch whose answers Kafka has acknowledged
-    announced_offsets: Offsets  # that batch's offsets
+    announced: int  # the last batch whose decisions' answers Kafka has all acknowledged
+    announced_offsets: Offsets  # the inputs whose answers it has acknowledged
     resigns: NotRequired[bool]
     decisions: Decisions
 

@@ -28,6 +28,7 @@ GAP_S = 3.0
 STALL_S = 5.0
 _MOST_UNANNOUNCED = 16
 _SLOW_ACK_S = 1.0
+_MOST_SLOW_BIDS = 3
 # Beyond any token that was granted and lost without a node hearing of it.
 _LOSS_MARGIN = 10**9
 
@@ -78,7 +79,7 @@ class Replica:
         self._patience_s = config.uniform(*PATIENCE_S)
         self._announced = (0, self.chain.tip.announced_offsets)
         self._wall_less_now: float | None = None
-        self._doubts_clock = False
+        self._slow_bids: list[str] = []  # their ids
         self._suspicion: LedgerError | None = None
 
     # Standing by
@@ -106,7 +107,8 @@ class Replica:
 
     def is_impatient(self, now: float) -> bool:
         tip = self.chain.tip
-        return tip.id is None or tip.resigns or now - self._stood_at > self._patience_s
+        is_vacant = tip.id is None or tip.resigns or tip.id in self._slow_bids
+        return is_vacant or now - self._stood_at > self._patience_s
 
     def newest_heard_of(self) -> tuple[int, str]:
         """The newest decision that any row reflects, and that row's node."""
@@ -131,7 +133,7 @@ class Replica:
         return Clock(now, now + (self._wall_less_now or 0.0))
 
     def work(self, now: float) -> bool:
-        if self.leader is None or self._suspicion is not None or self._doubts_clock:
+        if self.leader is None or self._suspicion is not None:
             return False
         # While nothing stands, holders cannot have been answered, so none may expire.
         return self.leader.work(self.clock(now), may_expire=now - self._stood_at < GAP_S)
@@ -156,7 +158,9 @@ class Replica:
                 batch, with_decisions(batch, []), None, now, None, self._suspicion
             )
             return self.in_flight.raw
-        if not (self._doubts_clock or self._is_write_due(leader, now)):
+        if self.stalled(now) or len(self.announcements) >= _MOST_UNANNOUNCED:
+            return None
+        if not leader.has_news() and now - self._stood_at < KEEP_ALIVE_S:
             return None
         draft, is_last = leader.take_draft(now)
         offsets = {topic: max(draft.handled[topic], leader.decided[topic]) for topic in INPUTS}
@@ -189,18 +193,10 @@ class Replica:
         self._announced = (announcement.tip.number - draft.unanswered, draft.handled)
         return announcement
 
-    def _is_write_due(self, leader: Leader, now: float) -> bool:
-        if self.stalled(now) or len(self.announcements) >= _MOST_UNANNOUNCED:
-            return False
-        return leader.has_news() or now - self._stood_at >= KEEP_ALIVE_S
-
     def _set_clock(self, appended_at: float, sent_at: float, now: float) -> None:
         """The broker stamped the write at some moment between `sent_at` and `now`."""
         least, most, known = appended_at - now, appended_at - sent_at, self._wall_less_now
-        is_slow = now - sent_at >= _SLOW_ACK_S
-        # A bid may have sat out a whole outage, so nothing is decided before one more reading.
-        self._doubts_clock = is_slow and known is None
-        if not is_slow:
+        if now - sent_at < _SLOW_ACK_S:
             self._wall_less_now = (least + most) / 2
         else:
             self._wall_less_now = least if known is None else min(max(known, least), most)
@@ -212,6 +208,10 @@ class Replica:
         self.chain.extend(write.batch, offset, time_ms, len(write.raw))
         self._set_clock(time_ms / 1000, write.sent_at, now)
         if self.leader is None:
+            if now - write.sent_at >= _SLOW_ACK_S and len(self._slow_bids) < _MOST_SLOW_BIDS:
+                # It may have sat out a whole outage, so bid again for a better look at the clock.
+                self._slow_bids.append(write.batch["id"])
+                return
             self.leader = self._take_over(now)
         elif now - self._stood_at > GAP_S:
             self.leader.core.on_time(self.clock(now))
