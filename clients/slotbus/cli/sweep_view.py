@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -40,11 +40,8 @@ class SweepView:
         with contextlib.suppress(OSError):  # the terminal has gone
             if not self._bar.disable:
                 self._bar.stop()
-            self.failed.sort(key=lambda result: result.line.number)
-            if self._as_json:
-                print_json(self._summary())
-            else:
-                self._print_summary()
+            show = print_json if self._as_json else _print_summary
+            show(self._summary())
 
     def say(self, text: str) -> None:
         with contextlib.suppress(OSError):
@@ -80,7 +77,7 @@ class SweepView:
         counts = f"{self._running} running, {len(self.failed)} failed"
         self._bar.update(self._task, completed=self._ended, description=counts)
 
-    def _summary(self) -> dict[str, object]:
+    def _summary(self) -> dict[str, Any]:
         failures = [
             {
                 "line": line.number,
@@ -89,7 +86,7 @@ class SweepView:
                 "node": node,
                 "log": str(self._folder.log_path(line)) if node else None,
             }
-            for line, problem, node, _ in self.failed
+            for line, problem, node, _ in sorted(self.failed, key=lambda r: r.line.number)
         ]
         return {
             "succeeded": self._succeeded,
@@ -100,16 +97,14 @@ class SweepView:
             "failures": failures,
         }
 
-    def _print_summary(self) -> None:
-        if self.failed:
-            rows = [
-                (line.number, problem, self._folder.log_path(line) if node else "-", line.text)
-                for line, problem, node, _ in self.failed
-            ]
-            print_table(("LINE", "PROBLEM", "LOG", "JOB"), rows)
-        counts = [f"{self._succeeded} succeeded", f"{len(self.failed)} failed"]
-        if self._done_before:
-            counts.append(f"{self._done_before} done before")
-        if self._ended < self._total:
-            counts.append(f"{self._total - self._ended} not run")
-        print(printable(f"{', '.join(counts)}; logs are in {self._folder.path}"), flush=True)
+
+def _print_summary(summary: dict[str, Any]) -> None:
+    if failures := summary["failures"]:
+        rows = [(f["line"], f["problem"], f["log"] or "-", f["job"]) for f in failures]
+        print_table(("LINE", "PROBLEM", "LOG", "JOB"), rows)
+    counts = [f"{summary['succeeded']} succeeded", f"{summary['failed']} failed"]
+    if summary["done_before"]:
+        counts.append(f"{summary['done_before']} done before")
+    if summary["not_run"]:
+        counts.append(f"{summary['not_run']} not run")
+    print(printable(f"{', '.join(counts)}; logs are in {summary['log_dir']}"), flush=True)

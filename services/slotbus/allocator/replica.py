@@ -56,6 +56,9 @@ class Write(NamedTuple):
     snapshot: Snapshot | None = None
     proves_loss: LedgerError | None = None
 
+    def is_slow(self, now: float) -> bool:
+        return now - self.sent_at >= _SLOW_ACK_S
+
 
 class Announcement(NamedTuple):
     """What to send, now that the batch `tip` stands."""
@@ -193,10 +196,10 @@ class Replica:
         self._announced = (announcement.tip.number - draft.unanswered, draft.handled)
         return announcement
 
-    def _set_clock(self, appended_at: float, sent_at: float, now: float) -> None:
-        """The broker stamped the write at some moment between `sent_at` and `now`."""
-        least, most, known = appended_at - now, appended_at - sent_at, self._wall_less_now
-        if now - sent_at < _SLOW_ACK_S:
+    def _set_clock(self, write: Write, appended_at: float, now: float) -> None:
+        """The broker stamped the write at some moment between its sending and `now`."""
+        least, most, known = appended_at - now, appended_at - write.sent_at, self._wall_less_now
+        if not write.is_slow(now):
             self._wall_less_now = (least + most) / 2
         else:
             self._wall_less_now = least if known is None else min(max(known, least), most)
@@ -206,9 +209,9 @@ class Replica:
             raise write.proves_loss
         self.in_flight = None
         self.chain.extend(write.batch, offset, time_ms, len(write.raw))
-        self._set_clock(time_ms / 1000, write.sent_at, now)
+        self._set_clock(write, time_ms / 1000, now)
         if self.leader is None:
-            if now - write.sent_at >= _SLOW_ACK_S and len(self._slow_bids) < _MOST_SLOW_BIDS:
+            if write.is_slow(now) and len(self._slow_bids) < _MOST_SLOW_BIDS:
                 # It may have sat out a whole outage, so bid again for a better look at the clock.
                 self._slow_bids.append(write.batch["id"])
                 return
