@@ -1,5 +1,7 @@
 """What a machine has, and what is using it."""
 
+import functools
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -15,13 +17,30 @@ from slotbus.messages.fields import (
     ResourceName,
     Text,
 )
-from slotbus.resources import GPU
+from slotbus.resources import GPU, UNIT
 
 # Outsiders that hold less than this, such as a display server, block nothing.
 OUTSIDE_MEMORY_FLOOR = 128 * 1024 * 1024
 
 DeviceState = Literal["ok", "lost", "unhealthy", "quarantined", "unknown", "unavailable"]
 Api = Literal["cuda", "rocm", "opencl"]
+
+# How reporters begin the problem that says the same as `Inventory.refusal`.
+REFUSAL_PREFIX = "new jobs are refused: "
+MAX_FORMER_NAMES = 8
+
+_HARDWARE_ID = re.compile(
+    r"^(GPU|MIG)-(?!\d{1,4}$)|[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
+)
+
+
+@functools.lru_cache(maxsize=2**17)
+def is_hardware_id(device_id: str) -> bool:
+    """Whether the id names one device in the world, and not a position such as `gpu-0`.
+
+    That is an id that holds a UUID, or begins with `GPU-` or `MIG-` and is not just an index.
+    """
+    return _HARDWARE_ID.search(device_id) is not None
 
 
 class Device(Part):
@@ -79,6 +98,30 @@ class Inventory(Part):
     attributes: Attributes = {}
     isolation: Name = Field("none", description="cgroup2, cgroup1, environment or none")
     problems: list[Text] = Field([], description="For people: what failed or was left out")
+    refusal: Text | None = Field(None, description="Why it can start no job; it gets no grants")
+    former_names: list[Name] = Field(
+        [], max_length=MAX_FORMER_NAMES, description="Node names that this machine had before"
+    )
+
+    @property
+    def why_no_jobs(self) -> str | None:
+        """`refusal`, which a reporter of the first release gives only among its problems."""
+        told = (text for text in self.problems if text.startswith(REFUSAL_PREFIX))
+        return self.refusal or next((text.removeprefix(REFUSAL_PREFIX) for text in told), None)
+
+    def with_logical_gpus(self) -> Self:
+        """Where only a count of GPUs is given, each gets a device, so that grants name them."""
+        units = self.total.units.get(GPU, 0)
+        if not units or any(device.resource == GPU for device in self.devices):
+            return self
+        count = min(-(-units // UNIT), limits.MAX_DEVICES_PER_NODE - len(self.devices))
+        taken = {device.id for device in self.devices}
+        logical = [
+            Device(id=f"gpu-{index}", index=index, kind="logical")
+            for index in range(count)
+            if f"gpu-{index}" not in taken
+        ]
+        return self.model_copy(update={"devices": [*self.devices, *logical]})
 
     @model_validator(mode="after")
     def _ids_are_distinct(self) -> Self:

@@ -69,6 +69,7 @@ class Queue(_Asked):
     terms: TermsRecord
     reason: str
     detail: str
+    lapse_s: NotRequired[float]
     victims: NotRequired[list[str]]  # only in a snapshot: the leases preempted for it
 
 
@@ -115,6 +116,14 @@ class Warn(TypedDict):
     detail: str
     end_at: float | None
     for_id: str | None  # the request that a preemption makes room for
+
+
+class Reprieve(TypedDict):
+    """A holder that was told to leave a drained node may stay after all."""
+
+    op: Literal["reprieve"]
+    seq: int
+    id: str
 
 
 class Attach(TypedDict):
@@ -190,6 +199,15 @@ class NodeForgotten(TypedDict):
     node: str
 
 
+class Renamed(TypedDict):
+    """A machine has a new name. Its slots and cordons move there, and `node` is forgotten."""
+
+    op: Literal["rename"]
+    seq: int
+    node: str
+    to: str
+
+
 class TenantRecord(TypedDict):
     limit: Amounts | None
     weight: float
@@ -247,6 +265,7 @@ Decision = (
     | Close
     | End
     | Warn
+    | Reprieve
     | Attach
     | Refuse
     | Commanded
@@ -255,6 +274,7 @@ Decision = (
     | Capacity
     | CordonSet
     | NodeForgotten
+    | Renamed
     | QuotaSet
     | Configured
     | Skip

@@ -18,6 +18,8 @@ HEARTBEAT_INTERVAL_S = 2.5
 NODE_TIMEOUT_S = 8.0
 STALE_PARTITION_S = 30.0
 
+_WITHHELD = "What the allocator itself keeps from new grants, and why; no device means the node"
+
 
 class SlotReport(Part):
     """One slot that has, had or wants processes.
@@ -33,6 +35,7 @@ class SlotReport(Part):
     ask: Name | None = Field(None, description="Names one attempt to start")
     user: Name | None = None
     uid: Counter | None = None
+    secret_hash: Name | None = Field(None, description="In hex, of the secret that the caller gave")
     exit_status: int | None = None
     detail: Text = ""
 
@@ -79,6 +82,7 @@ class Assignment(Message):
     version: Counter
     slots: list[AssignedSlot] = []
     cordons: list[CordonNote] = []
+    withheld: list[CordonNote] = Field([], description=_WITHHELD)
     forgotten: bool = Field(False, description="Drop the row, unless the node is alive")
 
 
@@ -92,6 +96,9 @@ class Attachment(Part):
     reporter: Name = Field(description="Who asked. Any other reporter leaves it alone")
     held: SlotRecord
     owner: Name | None = None
+    secret_hash: Name | None = Field(
+        None, description="In hex, if the lease has a secret and no owner: callers must give it"
+    )
     ended: Text | None = Field(None, description="Why the lease ended: stop the processes")
     notice: Text | None = Field(None, description="Why the lease is about to end")
 
@@ -124,6 +131,7 @@ class _RowHead(Message):
     assigned: Counter = Field(0, description="The version of the assignment that was joined")
     leases: Counter = 0
     cordons: list[CordonNote] = []
+    withheld: list[CordonNote] = Field([], description=_WITHHELD)
     conflict: Text | None = Field(None, description="Set while a second reporter uses the name")
     reporter: Name
     incarnation: Name

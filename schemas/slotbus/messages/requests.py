@@ -65,6 +65,9 @@ class Request(Asking):
     gpu_resources: bool = Field(False, description="May use GPU machines without taking a GPU")
     ttl_s: PositiveSeconds = DEFAULT_TTL_S
     wait_s: Seconds = Field(DEFAULT_WAIT_S, description="0 means now or never")
+    lapse_s: PositiveSeconds | None = Field(
+        None, description="While it waits, it lapses unless it is sent again within this long"
+    )
     max_runtime_s: PositiveSeconds | None = None
     priority: Priority = Field(0, description="Higher goes first")
     tenant: Name | None = None
