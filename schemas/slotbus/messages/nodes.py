@@ -170,6 +170,14 @@ class Progress(Message):
     free: Profile = ResourceProfile.ZERO
 
 
+def is_fresh(read_to_s: float, now_s: float) -> bool:
+    """Whether a partition that the table has read up to `read_to_s` can be trusted at `now_s`.
+
+    Both are the broker's time. The nodes of any other partition are stale, and get no grants.
+    """
+    return now_s - read_to_s < STALE_PARTITION_S
+
+
 def progress_key(partition: int) -> bytes:
     """Not UTF-8, so no node can have this name."""
     return b"\xffprogress-%d" % partition

@@ -3,7 +3,7 @@
 from slotbus.core.machine import machine_of
 from slotbus.core.node import Closure, Node, Sighting
 from slotbus.messages import NodeRow, Progress, RowUpdate
-from slotbus.messages.nodes import STALE_PARTITION_S
+from slotbus.messages.nodes import is_fresh
 
 
 class Changes:
@@ -72,7 +72,7 @@ class Fleet:
 
     def set_time(self, wall: float) -> None:
         """Close the nodes of partitions that the table has fallen behind on, and open the rest."""
-        fresh = {p for p, read_to in self._read_to.items() if wall - read_to < STALE_PARTITION_S}
+        fresh = {p for p, read_to in self._read_to.items() if is_fresh(read_to, wall)}
         if fresh != self._fresh:
             self._fresh = fresh
             for node in self.nodes.values():
