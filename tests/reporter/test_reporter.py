@@ -82,9 +82,13 @@ def test_on_another_cluster_it_starts_from_nothing_once_its_jobs_have_ended(modu
     reporter.wait_ready()
     assert heartbeats(module_pool, "moved")[-1].slots[0].state == "running"
     assert "another Kafka cluster" in call(reporter.state_dir, {"type": "hello"})["refusal"]
+    inventory = heartbeats(module_pool, "moved")[-1].inventory
+    assert "another Kafka cluster" in inventory.refusal
+    assert f"new jobs are refused: {inventory.refusal}" in inventory.problems
     assert job.terminate() == -signal.SIGTERM
     wait_for(lambda: heartbeats(module_pool, "moved")[-1].applied == 0, "it to start afresh")
     assert heartbeats(module_pool, "moved")[-1].slots == []
+    assert heartbeats(module_pool, "moved")[-1].inventory.refusal is None
     assert "refusal" not in call(reporter.state_dir, {"type": "hello"})
     reporter.terminate()
 

@@ -126,6 +126,32 @@ def test_only_a_cordon_of_the_whole_node_shows_as_its_state(rig):
     assert (rig.row("n1").state, rig.row("n1").cordons[0].reason) == ("silent", "fan")
 
 
+@pytest.mark.parametrize("lost", ["nothing", "last changelog write", "last row"])
+def test_what_is_withheld_changes_with_no_new_version_and_outlasts_a_restart(rig, lost):
+    rig.beat("n1")
+    rig.assign("n1", 1, withheld=[{"reason": "reconciling"}])
+    rig.tick()
+    saved = dict(rig.saved)
+    published = dict(rig.published)
+    (row,) = rig.assign("n1", 1, withheld=[{"device": "GPU-0", "reason": "booked on n2"}])
+    assert [(note.device, note.reason) for note in row.withheld] == [("GPU-0", "booked on n2")]
+    rig.tick()
+    if lost == "last changelog write":
+        rig.saved = saved
+    elif lost == "last row":
+        rig.published = published
+    rig.restart()
+    rig.wait(1, beating=["n1"])
+    assert (rig.row("n1").state, rig.row("n1").withheld) == ("alive", row.withheld)
+    assert rig.assign("n1", 1)[0].withheld == []
+
+
+def test_a_count_of_gpus_with_no_devices_gets_logical_ones(rig):
+    (row,) = rig.beat("n1", total={"gpu": 2})
+    devices = [(device.id, device.index, device.kind) for device in row.inventory.devices]
+    assert devices == [("gpu-0", 0, "logical"), ("gpu-1", 1, "logical")]
+
+
 def test_a_node_goes_silent_at_the_timeout_and_comes_back(rig):
     rig.beat("n1")
     assert rows_in(rig.wait(8)) == []

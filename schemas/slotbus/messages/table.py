@@ -32,5 +32,6 @@ class SavedNode(Message):
     allocated: Profile = ResourceProfile.ZERO
     leases: Counter = 0
     cordons: list[CordonNote] = []
+    withheld: list[CordonNote] = []
     forgotten_ms: Counter | None = Field(None, description="Unless it has been heard since")
     superseded: dict[Name, Counter] = Field({}, description="Last seq of earlier incarnations")

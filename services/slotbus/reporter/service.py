@@ -9,6 +9,7 @@ from slotbus.bus import Bus, BusSettings
 from slotbus.devices.monitor import MachineMonitor
 from slotbus.isolation import choose_isolator
 from slotbus.messages import Heartbeat, Inventory
+from slotbus.messages.inventory import REFUSAL_PREFIX
 from slotbus.messages.limits import MAX_TEXT_LENGTH
 from slotbus.messages.nodes import HEARTBEAT_INTERVAL_S
 from slotbus.reporter.metrics import ReporterMetrics
@@ -148,8 +149,7 @@ class Reporter:
         return {self._node: heartbeat.encode()}
 
     def _refusals(self) -> list[str]:
-        causes = filter(None, (self._supervisor.refusal, self._server.problem))
-        return [f"new jobs are refused: {cause}"[:MAX_TEXT_LENGTH] for cause in causes]
+        return [cause for cause in (self._supervisor.refusal, self._server.problem) if cause]
 
     def _inventory(self) -> Inventory:
         found, quarantined = self._monitor.snapshot().inventory, self._supervisor.book.quarantined()
@@ -159,9 +159,16 @@ class Reporter:
             else device
             for device in found.devices
         ]
-        problems = [*found.problems, *self._refusals()]
+        refusals = self._refusals()
+        # Readers of the first release know a refusal only as a problem.
+        problems = [f"{REFUSAL_PREFIX}{cause}"[:MAX_TEXT_LENGTH] for cause in refusals]
         return found.model_copy(
-            update={"devices": devices, "isolation": self._isolator.mode, "problems": problems}
+            update={
+                "devices": devices,
+                "isolation": self._isolator.mode,
+                "problems": [*found.problems, *problems],
+                "refusal": "; ".join(refusals)[:MAX_TEXT_LENGTH] or None,
+            }
         )
 
 

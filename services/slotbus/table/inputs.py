@@ -64,6 +64,8 @@ class Report:
     def of(cls, source: Heartbeat | NodeRow, time_ms: int) -> Self:
         total = source.inventory.total
         _check_plausible("inventory.total", total)
+        if (inventory := source.inventory.with_logical_gpus()) is not source.inventory:
+            source = source.model_copy(update={"inventory": inventory})
         packed = pack(source.model_dump(include=_SHOWN, exclude_defaults=True))
         whose = (source.reporter, source.incarnation)
         return cls(*whose, source.seq, time_ms, total, packed, _packed_usage(source))
@@ -86,6 +88,7 @@ class Booking(NamedTuple):
     allocated: ResourceProfile = ResourceProfile.ZERO
     leases: int = 0
     cordons: tuple[dict[str, Any], ...] = ()
+    withheld: tuple[dict[str, Any], ...] = ()
 
     @classmethod
     def of(cls, assignment: Assignment) -> Self:
@@ -111,21 +114,25 @@ class Booking(NamedTuple):
     ) -> Self:
         _check_plausible("slots", allocated)
         cordons = tuple(note.model_dump(exclude_defaults=True) for note in source.cordons)
-        if cordons and len(pack(cordons)) > MAX_CORDONS_BYTES:
-            raise MessageError(f"cordons: the limit is {MAX_CORDONS_BYTES:,} bytes")
-        return cls(version, allocated, leases, cordons)
+        withheld = tuple(note.model_dump(exclude_defaults=True) for note in source.withheld)
+        if (cordons or withheld) and len(pack(cordons + withheld)) > MAX_CORDONS_BYTES:
+            raise MessageError(f"cordons and withheld: the limit is {MAX_CORDONS_BYTES:,} bytes")
+        return cls(version, allocated, leases, cordons, withheld)
 
     @property
     def cordons_node(self) -> bool:
         return any("device" not in note for note in self.cordons)
 
     def to_wire(self) -> dict[str, Any]:
-        return {
+        fields = {
             "assigned": self.version,
             "allocated": self.allocated.to_wire(),
             "leases": self.leases,
             "cordons": self.cordons,
         }
+        if self.withheld:
+            fields["withheld"] = self.withheld
+        return fields
 
 
 def _packed_usage(source: Heartbeat | NodeRow | Usage) -> bytes:

@@ -80,7 +80,8 @@ class Node:
     def learn(self, row: NodeRow) -> bool:
         """Take what is newer in a row of another owner's. True if its heartbeat was."""
         report, booking = Report.of(row, row.reported_ms), Booking.recalled(row)
-        if booking.version > self.booking.version:
+        # `withheld` changes with no new assignment version, so the row's version breaks a tie.
+        if (booking.version, row.version) > (self.booking.version, self.version):
             self.booking = booking
         if self.report is None:
             is_newer = self.forgotten_ms is None or report.time_ms > self.forgotten_ms
