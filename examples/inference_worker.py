@@ -54,7 +54,8 @@ def read_prompts(loop: asyncio.AbstractEventLoop, prompts: asyncio.Queue[str | N
 
 async def serve(node: str) -> None:
     prompts: asyncio.Queue[str | None] = asyncio.Queue()
-    loop, is_done = asyncio.get_running_loop(), False
+    loop = asyncio.get_running_loop()
+    is_done = False
     async with AsyncClient() as client:
         threading.Thread(target=read_prompts, args=(loop, prompts), daemon=True).start()
         while not is_done:

@@ -51,7 +51,9 @@ def test_a_request_that_is_not_granted_exits_3_and_says_why(slotbus, live, node)
 
 def test_a_detached_request_stays_queued_and_is_picked_up_by_its_id(slotbus, live, node):
     ask = ["request", "--gpu", 2, "--node", node]
-    grant, first, second = slotbus(live, *ask).json, new_id(), new_id()
+    grant = slotbus(live, *ask).json
+    first = new_id()
+    second = new_id()
     for request_id in (first, second):
         assert (
             slotbus(live, *ask, "--id", request_id, "--detach", status=3).json["type"] == "queued"
@@ -86,7 +88,8 @@ def test_a_request_warns_if_no_later_command_could_release_it(slotbus, live, nod
 
 
 def test_the_default_slot_and_named_resources(slotbus, live):
-    total, default = {"cpu": 8, "memory": "8g", "licence": 3}, {"cpu": 2, "memory": 1024}
+    total = {"cpu": 8, "memory": "8g", "licence": 3}
+    default = {"cpu": 2, "memory": 1024}
     live.add_node("plain", {"total": total, "default_slot": default})
     for options, profile in [
         (["--default-slot"], default),
@@ -115,7 +118,8 @@ def test_nodes_shows_each_card_and_what_is_wrong(slotbus, live):
         {"rack": "r1"},
         None,
     )
-    table, page = slotbus(live, "nodes").out, slotbus(live, "nodes", "odd").out
+    table = slotbus(live, "nodes").out
+    page = slotbus(live, "nodes", "odd").out
     for text in ("1 x gpu (logical)", "cgroup2", r"\x1b[31mfailed", "Pool: "):
         assert text in table
     for text in ("Xid 79", "cordoned: fan", "someone python pid 42 1 GiB", " 2h "):

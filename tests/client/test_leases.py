@@ -177,7 +177,8 @@ async def test_one_connection_holds_many_leases_and_reads_one_partition(live, no
         asking = (client.acquire(gpu="0.01", node=node, wait_s=0) for _ in range(200))
         leases = await asyncio.gather(*asking)
     assert sum(lease.devices[0].share for lease in leases) == Decimal(2)
-    latest, ids = live.wire.latest_answers(), {lease.request_id for lease in leases}
+    latest = live.wire.latest_answers()
+    ids = {lease.request_id for lease in leases}
     assert {latest[request_id]["reason"] for request_id in ids} == {"released"}
     bodies = [body for body in live.wire.records("requests") if body["request_id"] in ids]
     assert len({body["reply_partition"] for body in bodies}) == 1
@@ -187,7 +188,8 @@ async def test_one_connection_holds_many_leases_and_reads_one_partition(live, no
 async def test_cancelling_a_queued_request_leaves_nothing_even_if_a_grant_crosses_it(
     live, node, outcome
 ):
-    blocker, queued = live.wire.request({"gpu": 2}, node=node), asyncio.Queue()
+    blocker = live.wire.request({"gpu": 2}, node=node)
+    queued = asyncio.Queue()
     async with AsyncClient(live.kafka, live.prefix) as client:
         waiting = asyncio.create_task(client.acquire(gpu=1, node=node, on_queued=queued.put_nowait))
         request_id = (await queued.get()).request_id
@@ -202,7 +204,8 @@ async def test_cancelling_a_queued_request_leaves_nothing_even_if_a_grant_crosse
 
 
 def test_ctrl_c_withdraws_and_exit_releases_with_no_with_block(live, node):
-    held, waiting = new_id(), new_id()
+    held = new_id()
+    waiting = new_id()
     script = f"""
 import signal
 from slotbus.client import Client

@@ -14,7 +14,8 @@ def test_a_lease_is_unconfirmed_in_an_outage_and_held_again_under_a_new_allocato
     with own_broker() as kafka, Pool(kafka.address) as pool, ThreadPoolExecutor(1) as thread:
         pool.start_core()
         pool.add_node("n1", gpu=1)
-        states, queued = [], []
+        states = []
+        queued = []
         with Client(pool.kafka, pool.prefix) as client:
             lease = client.acquire(gpu=1, ttl_s=5)
             lease.on_change(lambda changed: states.append(changed.state))

@@ -9,7 +9,8 @@ from slotbus.devices.settings import MachineSettings
 from tests.support import run_slotbus
 from tests.support.processes import with_changes
 
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
+GIB = 2**30
 
 
 @contextlib.contextmanager

@@ -38,7 +38,9 @@ FLINK_FACTORY = "org.apache.flink.externalresource.gpu.GPUDriverFactory"
 
 class Steered(ExternalResourceDriver, ExternalResourceDriverFactory):
     def __init__(self):
-        self.answer, self.configs, self.amounts = list, [], []
+        self.answer = list
+        self.configs = []
+        self.amounts = []
 
     def create_external_resource_driver(self, config):
         self.configs.append(config)

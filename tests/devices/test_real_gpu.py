@@ -30,7 +30,8 @@ def test_nvml_agrees_with_nvidia_smis_own_list():
 
 @needs("nvidia-smi")
 def test_nvml_and_the_xml_describe_the_same_cards():
-    ours, theirs = cards_by("nvml"), cards_by("nvidia-smi")
+    ours = cards_by("nvml")
+    theirs = cards_by("nvidia-smi")
     assert ours
     assert ours.keys() == theirs.keys()
     for name, card in ours.items():

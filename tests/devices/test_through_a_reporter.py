@@ -20,7 +20,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 class Machine:
     def __init__(self, pool, resources, *args, env=None, wait=True):
-        self.pool, self.name = pool, new_id("node")
+        self.pool = pool
+        self.name = new_id("node")
         options = ("--isolation", "environment", *args)
         self.reporter = pool.start_reporter(self.name, resources, *options, env=env, wait=wait)
 
@@ -223,7 +224,8 @@ def test_d5_a_hanging_or_mismatched_driver_stops_only_new_gpu_grants(core, with_
 
     nvml.hang()
     named("has not answered")
-    threads, before = psutil.Process(machine.reporter.pid).num_threads(), len(machine.heartbeats())
+    threads = psutil.Process(machine.reporter.pid).num_threads()
+    before = len(machine.heartbeats())
     wait_for(lambda: len(machine.heartbeats()) > before, "another heartbeat", interval=0.5)
     assert psutil.Process(machine.reporter.pid).num_threads() <= threads
     machine.take({"cpu": 1}, gpu_resources=True)

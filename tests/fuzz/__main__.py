@@ -52,17 +52,20 @@ def _mutated(raw, target, rng, room):
 
 
 def main(seconds, *chosen):
-    names, seen = list(chosen or TARGETS), set()
+    names = list(chosen or TARGETS)
+    seen = set()
 
     def mutate(data, most, seed):
         """The first byte names the target."""
-        rng, number = random.Random(seed), data[0] % len(names) if data else 0
+        rng = random.Random(seed)
+        number = data[0] % len(names) if data else 0
         target = TARGETS[names[number]]
         raw = rng.choice(target.seeds) if rng.random() < 0.2 else data[1:]
         return (bytes([number]) + _mutated(raw, target, rng, most - 1))[:most]
 
     def try_one(data):
-        name, raw = names[data[0] % len(names) if data else 0], data[1:]
+        name = names[data[0] % len(names) if data else 0]
+        raw = data[1:]
         try:
             run_target(name, raw, folder)
         except Exception as error:

@@ -38,10 +38,12 @@ def test_d8_a_lease_that_does_nothing_shows_its_owner_and_unknown_load_is_not_id
 
 
 def test_pages_cover_a_list_once(gateway):
-    seen, offset = [], 0
+    seen = []
+    offset = 0
     while offset is not None:
         page = gateway.get("devices", offset=offset, limit=5)
-        seen, offset = seen + names(page, "id"), page["next_offset"]
+        seen = seen + names(page, "id")
+        offset = page["next_offset"]
     assert len(seen) == len(set(seen)) == page["total"] == 12
     assert gateway.get("devices", offset=99)["items"] == []
 
@@ -184,7 +186,8 @@ def test_id_and_token_alone_release_nothing(gateway, module_pool):
 
 def test_a_held_request_is_answered_when_its_turn_comes(gateway):
     whole = {"profile": {"cpu": 16}, "node": ODD_NODE, "secret": "mine"}
-    first, second = gateway.post("request", **whole).json(), new_id()
+    first = gateway.post("request", **whole).json()
+    second = new_id()
     assert gateway.post("request", **whole, wait_s=0).status_code == 409
     withdrawn = gateway.post("request", {"hold_s": 0.1}, **whole)
     assert (withdrawn.status_code, withdrawn.json()["type"]) == (202, "queued")

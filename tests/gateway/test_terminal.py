@@ -29,7 +29,8 @@ def top_in_terminal(pool, rows, *args):
     os.set_blocking(ours, False)
     env = {k: v for k, v in pool.env.items() if k not in ("LINES", "COLUMNS")} | {"TERM": "xterm"}
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
-    process, shown = subprocess.Popen([*SLOTBUS, "top", *args], env=env, **streams), bytearray()
+    process = subprocess.Popen([*SLOTBUS, "top", *args], env=env, **streams)
+    shown = bytearray()
 
     def screen():
         with contextlib.suppress(BlockingIOError):

@@ -30,7 +30,8 @@ def mirror(tmp_path, monkeypatch):
         (folder / jar.name).symlink_to(jar)
     handler = functools.partial(Mirror, directory=folder)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        server.folder, server.paths = folder, []
+        server.folder = folder
+        server.paths = []
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         monkeypatch.setenv("SLOTBUS_MAVEN_URL", f"http://127.0.0.1:{server.server_port}/maven/")
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

@@ -42,7 +42,8 @@ def java_of(process):
 
 
 def test_data_outlives_a_killed_parent_and_a_change_of_port_and_java(start_kafka, tmp_path):
-    data_dir, port = tmp_path / "dàta \\ dir", free_port()
+    data_dir = tmp_path / "dàta \\ dir"
+    port = free_port()
     first = start_kafka(port, data_dir)
     listening = [c.laddr for c in java_of(first).net_connections() if c.status == "LISTEN"]
     assert {address.ip.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}

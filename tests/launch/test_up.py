@@ -58,7 +58,8 @@ def test_up_restarts_what_dies_and_a_job_and_its_lease_outlive_it():
 
 
 def test_a_kafka_named_in_the_file_is_used_and_no_reporter_starts(pool):
-    config, health = pool.dir / "config.toml", three_free_ports()
+    config = pool.dir / "config.toml"
+    health = three_free_ports()
     config.write_text(f'kafka = "{pool.kafka}"\n')
     options = ("--no-reporter", "--config", config, "--health-port", health)
     with socket.create_server(("127.0.0.1", 0)) as taken:

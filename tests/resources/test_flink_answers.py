@@ -59,7 +59,8 @@ def test_profile_operation(case):
         with pytest.raises(ResourceError):
             perform(case)
         return
-    ours, flinks = perform(case), case["result"]
+    ours = perform(case)
+    flinks = case["result"]
     if isinstance(flinks, bool):
         assert ours is flinks
     elif isinstance(flinks, str):

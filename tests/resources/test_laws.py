@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from slotbus.resources import GPUResource, Resource, ResourceError, ResourceProfile, parse_size
 from tests.resources.strategies import amounts, profiles, sizes
 
-ZERO, ANY, UNKNOWN = ResourceProfile.ZERO, ResourceProfile.ANY, ResourceProfile.UNKNOWN
+ZERO = ResourceProfile.ZERO
+ANY = ResourceProfile.ANY
+UNKNOWN = ResourceProfile.UNKNOWN
 untimed = settings(deadline=None, database=None)
 
 

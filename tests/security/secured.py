@@ -25,7 +25,8 @@ class SecuredKafka:
     """Each role has a user and a certificate of its name. `nobody` gets no rights."""
 
     def __init__(self, folder):
-        self.folder, self.ca = folder, folder / "ca.pem"
+        self.folder = folder
+        self.ca = folder / "ca.pem"
         authority = Authority.create()
         self.ca.write_text(authority.certificate)
         for name in (BROKER_NAME, *PASSWORDS):
@@ -86,7 +87,8 @@ class RolePool(Pool):
 
     def __init__(self, secured, way=WAYS[0]):
         super().__init__(**secured.way_in(BROKER_NAME, "mutual TLS"))
-        self.secured, self.way = secured, way
+        self.secured = secured
+        self.way = way
         roles = {f"User:{form}{role}": role for role in ROLES for form in ("", "CN=")}
         asyncio.run(set_roles(self.settings, roles))
 

@@ -30,7 +30,8 @@ MACHINE = ("--resources", "cpus:4;mem:4096;gpus:2", "--isolation", "environment"
 class Account:
     def __init__(self, folder):
         folder.mkdir()
-        self.folder, self.env = folder, own_environment(folder)
+        self.folder = folder
+        self.env = own_environment(folder)
         self.config = folder / "xdg-config/slotbus/config.toml"
 
     def run(self, *args, **options):
@@ -49,8 +50,10 @@ class Account:
 
 class Site:
     def __init__(self):
-        self.folder, self.processes = short_temp_dir(), []
-        self.host, self.port = self.account("host"), free_port()
+        self.folder = short_temp_dir()
+        self.processes = []
+        self.host = self.account("host")
+        self.port = free_port()
         self.data = self.folder / "data"
 
     def account(self, name):
@@ -169,7 +172,8 @@ def test_the_users_line_only_saves_and_keeps_the_rest_of_the_file(site):
 
 
 def test_a_line_that_the_pool_does_not_bear_out_saves_nothing(site):
-    user, word = site.account("mistaken"), site.lines["users"][1]
+    user = site.account("mistaken")
+    word = site.lines["users"][1]
     password, pin = re.search(r":(\w+):(\w+)@", word).groups()
     mistakes = {
         word.replace(password, "a" * 26): "refused the password",
@@ -226,7 +230,9 @@ def test_a_second_up_on_the_same_data_changes_nothing(site):
 
 @pytest.mark.slow
 def test_a_restart_with_no_flag_keeps_leases_credentials_and_withdrawals(site):
-    stays, leaves, lines = site.account("stays"), site.account("leaves"), site.lines
+    stays = site.account("stays")
+    leaves = site.account("leaves")
+    lines = site.lines
     stays.run(*lines["users"])
     leaves.run(*lines["servers"], "--save-only")
     wait_grantable(stays, "first")

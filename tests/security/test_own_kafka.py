@@ -144,7 +144,8 @@ def test_nobody_escapes_a_quota_by_claiming_another_name(pool):
 
 
 def test_secrets_and_keys_stay_in_requests(pool):
-    secret, name = new_id("secret"), new_id("kept")
+    secret = new_id("secret")
+    name = new_id("kept")
     key = pool.json("quota", "set", "speech", "--new-key", env=pool.env_of("operator"))["key"]
     hidden = {"secret": secret, "tenant": "speech", "tenant_key": key}
     snapshots = max((r.offset for r in pool.wire.raw_records("snapshots")), default=-1)
@@ -304,7 +305,8 @@ def test_every_verb_works_with_its_role(pool):
 
 @pytest.mark.slow
 def test_the_gateway_works_with_its_role_and_shows_no_secret(pool):
-    port, secret = free_port(), new_id("secret")
+    port = free_port()
+    secret = new_id("secret")
     gateway = pool.start("gateway", "--port", port, env=pool.env_of("gateway", token=TOKEN))
     gateway.wait_ready()
 

@@ -104,7 +104,8 @@ def test_the_roster_refuses_what_would_confuse_two_holders():
 
 
 def test_saving_follows_a_link_and_leaves_a_broken_file_alone(tmp_path):
-    real, link = tmp_path / "dotfiles.toml", tmp_path / "config.toml"
+    real = tmp_path / "dotfiles.toml"
+    link = tmp_path / "config.toml"
     real.write_text("[reporter]\nnode = 'n1'\n", encoding="utf-16")
     link.symlink_to(real)
     os.environ["SLOTBUS_CONFIG"] = str(link)

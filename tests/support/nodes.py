@@ -24,8 +24,11 @@ class FakeNode:
     """Takes the fields of a `Heartbeat`, as models or as they are on the wire."""
 
     def __init__(self, wire, name, inventory, **fields):
-        self.name, self._wire = name, wire
-        self._lock, self._stopping, self._thread = threading.Lock(), threading.Event(), None
+        self.name = name
+        self._wire = wire
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread = None
         self._fields = {
             "node": name,
             "reporter": f"reporter-{name}"[:200],

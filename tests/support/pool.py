@@ -33,7 +33,9 @@ class Pool:
     open_pools = []
 
     def __init__(self, kafka, prefix=None, **settings):
-        self.kafka, self.prefix, self.dir = kafka, prefix or new_id("pool"), short_temp_dir()
+        self.kafka = kafka
+        self.prefix = prefix or new_id("pool")
+        self.dir = short_temp_dir()
         self.dir.chmod(0o755)  # some tests run commands as other users
         settings |= {"kafka": kafka, "prefix": self.prefix}
         self.settings = BusSettings(**settings)
@@ -41,7 +43,8 @@ class Pool:
             own_environment(self.dir),
             {f"SLOTBUS_{name.upper()}": value for name, value in settings.items()},
         )
-        self.processes, self.nodes = [], {}
+        self.processes = []
+        self.nodes = {}
         self.table = self.allocator = None
         Pool.open_pools.append(self)
 
@@ -72,7 +75,8 @@ class Pool:
 
     def start_core(self):
         """Gives the table and the allocator, once the one serves and the other leads."""
-        self.table, self.allocator = self.start("table"), self.start("allocator")
+        self.table = self.start("table")
+        self.allocator = self.start("allocator")
         return self.table.wait_ready(), self.allocator.wait_event("leading")
 
     def start_reporter(self, node, resources=None, *args, env=None, wait=True):
@@ -94,7 +98,8 @@ class Pool:
         Without an inventory, `fields` describe a plain machine: `add_node("n1", gpu=4, cpu=32)`.
         """
         if inventory is None:
-            inventory, fields = nodes.inventory(name, **fields), {}
+            inventory = nodes.inventory(name, **fields)
+            fields = {}
         if not self.nodes:
             self.create_topics()
         if name in self.nodes:

@@ -52,7 +52,8 @@ def run_slotbus(*args, env=None, check=True, timeout=120, **options):
 
 def processes_of(folder):
     """The live processes that inherited `own_environment(folder)`, however deep and detached."""
-    found, mark = [], home_in(folder)["XDG_RUNTIME_DIR"]
+    found = []
+    mark = home_in(folder)["XDG_RUNTIME_DIR"]
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             if process.environ().get("XDG_RUNTIME_DIR") == mark:
@@ -64,7 +65,9 @@ class Process:
     """A command in the background. Its stdout and stderr go to one log, kept over restarts."""
 
     def __init__(self, command, env, log_path, **popen_options):
-        self.command, self.env, self.log_path = [*map(str, command)], env, log_path
+        self.command = [*map(str, command)]
+        self.env = env
+        self.log_path = log_path
         self._popen_options = popen_options
         self._start()
 

@@ -23,7 +23,8 @@ class Wire:
     """Blocking calls, safe from any thread and from async tests, over a loop of its own."""
 
     def __init__(self, prefix, **client_options):
-        self.prefix, self._options = prefix, client_options
+        self.prefix = prefix
+        self._options = client_options
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -166,7 +167,8 @@ class Wire:
         return await _started(consumer)
 
     async def _read_all(self, topic):
-        consumer, records = await self._consumer_of(topic), []
+        consumer = await self._consumer_of(topic)
+        records = []
         try:
             ends = await self._probe_ends(consumer.assignment())
             for partition, end in sorted(ends.items()):

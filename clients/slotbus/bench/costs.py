@@ -18,11 +18,13 @@ class Cost(TypedDict):
 class Meter:
     def __init__(self, pids: Mapping[str, int]) -> None:
         self._processes = {name: psutil.Process(pid) for name, pid in pids.items()}
-        self._began, self._used = time.perf_counter(), self._cpu_seconds()
+        self._began = time.perf_counter()
+        self._used = self._cpu_seconds()
 
     def read(self) -> dict[str, Cost]:
         """The CPU used since it was made, and the resident memory now."""
-        seconds, used = time.perf_counter() - self._began, self._cpu_seconds()
+        seconds = time.perf_counter() - self._began
+        used = self._cpu_seconds()
         return {
             name: Cost(
                 cpu_s=round(used[name] - self._used[name], 2),

@@ -44,7 +44,9 @@ class Driver:
         self.held: list[Held] = []
         self.changes: list[Change] = []
         self.granted = self.rejected = self.ended = 0
-        self._reader, self._writer, self._check = bus.reader({_PARTITION: 0}), bus.writer(), check
+        self._reader = bus.reader({_PARTITION: 0})
+        self._writer = bus.writer()
+        self._check = check
         self._pack: Callable[[Outgoing], bytes] = msgpack.Packer().pack
         self._nonces = itertools.count(secrets.randbits(52))
         self._random = random.Random()
@@ -55,7 +57,8 @@ class Driver:
         envelopes = []
         for body in itertools.islice(bodies, count):
             drawn = self._random.randbytes(24).hex()
-            request_id, secret = f"r-{drawn[:16]}", drawn[16:]
+            request_id = f"r-{drawn[:16]}"
+            secret = drawn[16:]
             self._secrets[request_id] = secret
             terms = {**body, "ttl_s": _TTL_S, "wait_s": wait_s, "secret": secret}
             envelopes.append(self._envelope("request", request_id, terms))
@@ -63,7 +66,8 @@ class Driver:
 
     def releases(self, count: int) -> list[Envelope]:
         """Of leases drawn at random, which touches the most nodes."""
-        held, envelopes = self.held, []
+        held = self.held
+        envelopes = []
         for _ in range(min(count, len(held))):
             place = int(self._random.random() * len(held))
             held[place], held[-1] = held[-1], held[place]
@@ -118,7 +122,8 @@ class Driver:
 
     def _note(self, answer: Outgoing, time_ms: int) -> bool:
         """False for a notice, and for an answer that a new leader has repeated."""
-        kind, request_id = answer["type"], answer["request_id"]
+        kind = answer["type"]
+        request_id = answer["request_id"]
         if kind == "granted" and (secret := self._secrets.pop(request_id, None)):
             lease = Held(request_id, answer["token"], secret, answer["slots"][0]["node"])
             self.held.append(lease)

@@ -42,7 +42,8 @@ def latency_of(seconds: Sequence[float]) -> Latency:
 
 class _Stopwatch:
     def __init__(self, driver: Driver) -> None:
-        self._driver, self._before = driver, (driver.granted, driver.rejected)
+        self._driver = driver
+        self._before = (driver.granted, driver.rejected)
         self._began = time.perf_counter()
 
     @property
@@ -50,7 +51,8 @@ class _Stopwatch:
         return time.perf_counter() - self._began
 
     def rate(self) -> Rate:
-        seconds, grants = self.seconds, self._driver.granted - self._before[0]
+        seconds = self.seconds
+        grants = self._driver.granted - self._before[0]
         return Rate(
             grants=grants,
             rejected=self._driver.rejected - self._before[1],
@@ -69,7 +71,8 @@ async def burst(driver: Driver, bodies: Bodies, count: int) -> Rate:
 
 async def steady(driver: Driver, bodies: Bodies, seconds: float) -> Rate:
     """As fast as answers come. Each grant is paid for with a release, within the time."""
-    level, stopwatch = len(driver.held), _Stopwatch(driver)
+    level = len(driver.held)
+    stopwatch = _Stopwatch(driver)
     due: list[Envelope] = []
     asking = releasing = 0
     # Beyond the leases that are held, or the pool would fill and reject.
@@ -84,14 +87,18 @@ async def steady(driver: Driver, bodies: Bodies, seconds: float) -> Rate:
         answers = await driver.read()
         decided = sum(answer["type"] in _DECIDED for answer in answers)
         due = driver.releases(len(driver.held) - level)
-        asking, releasing = asking - decided, releasing + len(due) - (len(answers) - decided)
+        asking = asking - decided
+        releasing = releasing + len(due) - (len(answers) - decided)
 
 
 async def idle(driver: Driver, bodies: Bodies, seconds: float) -> list[float]:
     """One request at a time. The release between two is not timed."""
-    level, stopwatch, waits = len(driver.held), _Stopwatch(driver), []
+    level = len(driver.held)
+    stopwatch = _Stopwatch(driver)
+    waits = []
     while stopwatch.seconds < seconds:
-        request, began = driver.requests(bodies, 1), time.perf_counter()
+        request = driver.requests(bodies, 1)
+        began = time.perf_counter()
         await driver.exchange(request)
         waits.append(time.perf_counter() - began)
         await driver.hold(bodies, min(level, len(driver.held)))
@@ -100,12 +107,14 @@ async def idle(driver: Driver, bodies: Bodies, seconds: float) -> list[float]:
 
 async def paced(driver: Driver, bodies: Bodies, rate: float, seconds: float) -> list[float]:
     """Requests at a fixed rate, and as many releases. A late send counts against the latency."""
-    level, total = len(driver.held), max(1, round(rate * seconds))
+    level = len(driver.held)
+    total = max(1, round(rate * seconds))
     intended: dict[bytes | None, float] = {}
     waits: list[float] = []
 
     async def send() -> None:
-        sent, began = 0, time.perf_counter()
+        sent = 0
+        began = time.perf_counter()
         while sent < total:
             await asyncio.sleep(began + sent / rate - time.perf_counter())
             due = min(total, int((time.perf_counter() - began) * rate) + 1) - sent
@@ -118,7 +127,8 @@ async def paced(driver: Driver, bodies: Bodies, rate: float, seconds: float) -> 
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(send())
         while len(waits) < total:
-            answers, now = await driver.read(), time.perf_counter()
+            answers = await driver.read()
+            now = time.perf_counter()
             keys = (a["request_id"].encode() for a in answers if a["type"] in _DECIDED)
             waits += [now - intended.pop(key) for key in keys]
     await driver.finish_releases()
@@ -127,9 +137,11 @@ async def paced(driver: Driver, bodies: Bodies, rate: float, seconds: float) -> 
 
 async def handover(driver: Driver, bodies: Bodies, seconds: float, wait_s: float) -> list[float]:
     """On a full pool with a queue: from a release to the grant that it makes room for."""
-    stopwatch, waits = _Stopwatch(driver), []
+    stopwatch = _Stopwatch(driver)
+    waits = []
     while stopwatch.seconds < seconds:
-        release, began = driver.releases(1), time.perf_counter()
+        release = driver.releases(1)
+        began = time.perf_counter()
         await driver.exchange(release, extra=1)
         waits.append(time.perf_counter() - began)
         await driver.exchange(driver.requests(bodies, 1, wait_s))

@@ -24,7 +24,8 @@ class BenchPool:
     """Unlike `up` it restarts nothing: a service that ends has spoiled the measurement."""
 
     def __init__(self, bus: Bus, log_dir: Path, kafka_pid: int | None) -> None:
-        self.bus, self._log_dir = bus, log_dir
+        self.bus = bus
+        self._log_dir = log_dir
         self._others = {"client": os.getpid()} | ({"kafka": kafka_pid} if kafka_pid else {})
         self._running: dict[str, tuple[Part, TetheredProcess]] = {}
 

@@ -23,7 +23,9 @@ _JOIN_DEADLINE_S = 120
 
 class Session:
     def __init__(self, pool: BenchPool, driver: Driver, workload: Workload) -> None:
-        self.pool, self.driver, self.workload = pool, driver, workload
+        self.pool = pool
+        self.driver = driver
+        self.workload = workload
         self.bodies = itertools.cycle(workload.bodies)
         self._table = TableWatch(pool.bus)
 
@@ -39,7 +41,8 @@ class Session:
     async def join(cls, pool: BenchPool, workload: Workload) -> "Session":
         """Returns once the allocator would grant on every node."""
         driver = Driver(pool.bus, pool.check)
-        missing, give_up_at = list(workload.nodes), time.monotonic() + _JOIN_DEADLINE_S
+        missing = list(workload.nodes)
+        give_up_at = time.monotonic() + _JOIN_DEADLINE_S
         # A refusal is explained over the whole fleet, so ask about many only after a few fit.
         count = 1
         while missing:
@@ -85,7 +88,8 @@ class Session:
         return {"requests_per_s": rate} | await self._latency(waits)
 
     async def let_table_catch_up(self) -> list[float]:
-        changes, self.driver.changes = self.driver.changes, []
+        changes = self.driver.changes
+        self.driver.changes = []
         return await self._table.lags(changes)
 
     async def _latency(self, waits: Awaitable[list[float]]) -> Figures:

@@ -25,7 +25,8 @@ class TableWatch:
         for change in changes:
             unseen.setdefault(change.node, deque()).append(change)
         lags: list[float] = []
-        reader, give_up_at = self._bus.reader(self._positions), time.monotonic() + NO_ANSWER_S
+        reader = self._bus.reader(self._positions)
+        give_up_at = time.monotonic() + NO_ANSWER_S
         while unseen:
             if time.monotonic() > give_up_at:
                 raise SlotbusError(f"the slot table is over {NO_ANSWER_S:.0f} s behind")

@@ -32,7 +32,8 @@ def write_uniform_nodes(path: Path, count: int) -> Path:
 def read_workload(node_list: Path, request_list: Path | None = None) -> Workload:
     nodes = read_node_list(node_list)
     capacity = gpu_capacity(nodes)
-    bodies, asks = [ONE_GPU], [UNIT]
+    bodies = [ONE_GPU]
+    asks = [UNIT]
     if request_list is not None:
         pods = read_request_list(request_list)
         shape = {"profile", "constraints"}

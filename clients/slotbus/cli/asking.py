@@ -26,7 +26,8 @@ def connected(kafka: str | None, prefix: str | None, as_json: bool = False) -> I
     """With `as_json`, an `error` from the allocator is printed too."""
     from slotbus.client import Client, InvalidError
 
-    log, warnings = logging.getLogger("slotbus.client"), _Warnings()
+    log = logging.getLogger("slotbus.client")
+    warnings = _Warnings()
     log.addHandler(warnings)
     try:
         with Client(kafka, prefix, timeout_s=ANSWER_TIMEOUT_S) as client:

@@ -58,7 +58,8 @@ class Plan:
     def sweep(self, path: Path, log_dir: Path | None, at_once: int | None) -> int:
         from slotbus.cli.sweep_view import SweepView
 
-        lines, task = read_lines(path, self.arguments), self._task(is_piped=True, detach=False)
+        lines = read_lines(path, self.arguments)
+        task = self._task(is_piped=True, detach=False)
         if not log_dir and (not path.is_file() or path.absolute().parts[1] in ("dev", "proc")):
             raise ConfigError(f"{path} is not an ordinary file, so give --log-dir")
         most = at_once or _DEFAULT_AT_ONCE

@@ -46,7 +46,9 @@ def load_mirror(
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "-"
-    minutes, hours, days = int(seconds // 60), int(seconds // 3600), int(seconds // 86_400)
+    minutes = int(seconds // 60)
+    hours = int(seconds // 3600)
+    days = int(seconds // 86_400)
     if days:
         return f"{days}d{hours % 24}h"
     if hours:

@@ -19,7 +19,8 @@ class _Verbs(TyperGroup):
     """Lists the verbs as plain text, since loading typer's panels doubles the time of --help."""
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
-        self.rich_markup_mode, markup = None, self.rich_markup_mode
+        markup = self.rich_markup_mode
+        self.rich_markup_mode = None
         super().format_help(ctx, formatter)
         self.rich_markup_mode = markup
 

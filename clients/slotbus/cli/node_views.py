@@ -34,7 +34,8 @@ def print_nodes(nodes: Sequence[Node]) -> None:
 
 
 def print_node(node: Node) -> None:
-    row, inventory = node.row, node.row.inventory
+    row = node.row
+    inventory = node.row.inventory
     facts = [
         ("state", node.state),
         ("isolation", inventory.isolation),
@@ -92,7 +93,8 @@ def _notes(node: Node) -> Iterator[str]:
 
 
 def _device_row(row: NodeRow, device: Device) -> list[object]:
-    usage, cordon = row.usage.get(device.id) or DeviceUsage(), cordon_of(row, device)
+    usage = row.usage.get(device.id) or DeviceUsage()
+    cordon = cordon_of(row, device)
     notes = [device.reason, "" if cordon is None else _because("cordoned", cordon), *usage.events]
     return [
         _UNKNOWN if device.index is None else device.index,

@@ -12,7 +12,10 @@ if TYPE_CHECKING:
     from slotbus.client import Terms
 
 T = TypeVar("T")
-_WHAT, _WHERE, _WHEN, _WHO = "What", "Where", "For how long", "Who asks"
+_WHAT = "What"
+_WHERE = "Where"
+_WHEN = "For how long"
+_WHO = "Who asks"
 _SECONDS_PER_UNIT = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 

@@ -18,7 +18,9 @@ class SweepView:
     def __init__(self, folder: SweepFolder, total: int, done_before: int, as_json: bool) -> None:
         self.failed: list[Result] = []
         self._as_json = as_json
-        self._folder, self._total, self._done_before = folder, total, done_before
+        self._folder = folder
+        self._total = total
+        self._done_before = done_before
         self._succeeded = self._running = 0
         self._reasons: set[str] = set()
         self._bar = Progress(

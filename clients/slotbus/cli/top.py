@@ -73,7 +73,8 @@ async def _print_once(pool: LivePool, options: TopOptions, console: Console) -> 
 
 
 async def _show_live(pool: LivePool, options: TopOptions, console: Console) -> None:
-    reasons, leaving = QueueReasons(pool.mirror), asyncio.Event()
+    reasons = QueueReasons(pool.mirror)
+    leaving = asyncio.Event()
     interval_s = max(1 if options.interval_s is None else options.interval_s, _SHORTEST_INTERVAL_S)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leaving.set)
     following = asyncio.create_task(pool.follow())
@@ -102,7 +103,8 @@ def _on_quit_key(leave: Callable[[], None]) -> Iterator[None]:
     if not sys.stdin.isatty():
         yield
         return
-    keyboard, loop = sys.stdin.fileno(), asyncio.get_running_loop()
+    keyboard = sys.stdin.fileno()
+    loop = asyncio.get_running_loop()
 
     def on_keys() -> None:
         keys = os.read(keyboard, 64)

@@ -53,7 +53,8 @@ def frame(
 
 
 def _heading(summary: Mapping[str, Any]) -> list[Text]:
-    gpus, nodes = summary["gpus"], summary["nodes"]
+    gpus = summary["gpus"]
+    nodes = summary["nodes"]
     used = "" if gpus["used"] is None else f", {_number(gpus['used'])} used"
     reasons = ", ".join(f"{n:,} {reason}" for reason, n in summary["queue_reasons"].items() if n)
     waiting = f" ({reasons}), longest {duration(summary['longest_wait_s'])}" if reasons else ""
@@ -84,7 +85,8 @@ def _card_lines(cards: Sequence[Card], room: int) -> list[Text]:
 
 
 def _card_cells(card: Card) -> list[Cell]:
-    device, usage = card.device, card.usage
+    device = card.device
+    usage = card.usage
     has_own_index = device.index is not None and device.kind != "mig"
     memory = (usage.memory_used, device.memory)
     notes = [

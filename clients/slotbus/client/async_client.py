@@ -99,7 +99,8 @@ class AsyncClient:
         self._is_closed = True
         for keeper in tuple(self._kept):
             keeper.release()
-        channel, self._channel = self._channel, None
+        channel = self._channel
+        self._channel = None
         try:
             if channel:
                 await channel.close(wait_s)
@@ -142,7 +143,8 @@ class AsyncClient:
         """Ask, and leave renewing to the caller. With `wait=False` the answer may be `queued`."""
         channel = await self._connected()
         claim = Claim(channel, self._request(channel, terms))
-        request_id, is_new = claim.request.request_id, terms.get("request_id") is None
+        request_id = claim.request.request_id
+        is_new = terms.get("request_id") is None
         channel.watch(request_id, claim.hear)
         try:
             return await (claim.settle(on_queued) if wait else claim.ask())
@@ -225,7 +227,8 @@ class AsyncClient:
         return self._channel
 
     def _request(self, channel: Channel, terms: Terms, **more: object) -> Request:
-        identity, fields = self._identity, request_fields(terms)
+        identity = self._identity
+        fields = request_fields(terms)
         if "request_id" not in fields:
             fields["request_id"] = channel.new_id()
         own = {"owner": identity.user, "secret": identity.secret(fields["request_id"])}

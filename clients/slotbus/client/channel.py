@@ -37,7 +37,8 @@ class Channel:
     """A request's answers come on the partition of `matches` that its id hashes to."""
 
     def __init__(self, bus: Bus, timeout_s: float | None) -> None:
-        self.bus, self.timeout_s = bus, timeout_s
+        self.bus = bus
+        self.timeout_s = timeout_s
         self.loop = asyncio.get_running_loop()
         self.writer = bus.writer()
         self._partitions = bus.partition_counts[topics.MATCHES]
@@ -77,7 +78,8 @@ class Channel:
         """Send until answered, or until the future is cancelled."""
         if self._loops[0].done():
             raise SlotbusError("the client is closed")
-        key, nonce = message.request_id.encode(), next(self._nonces)
+        key = message.request_id.encode()
+        nonce = next(self._nonces)
         address = {"reply_partition": self.partition(message.request_id), "nonce": nonce}
         raw = pack(message.to_wire() | address)
         if len(raw) > MAX_REQUEST_BYTES:
@@ -196,7 +198,8 @@ class Channel:
 
     def _deliver(self, record: Record) -> None:
         key = record.key or b""
-        questions, watchers = self._questions.get(key, {}), self._watchers.get(key, ())
+        questions = self._questions.get(key, {})
+        watchers = self._watchers.get(key, ())
         if not (questions or watchers):
             return
         try:

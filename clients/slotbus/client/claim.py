@@ -42,7 +42,8 @@ class Claim:
 
     async def settle(self, on_queued: OnQueued | None) -> Granted | Rejected | Ended:
         """Wait out the queue. Once the request is in it, an outage counts only after `wait_s`."""
-        state, told = await self.ask(), None
+        state = await self.ask()
+        told = None
         due_at = time.monotonic() + self.request.wait_s
         while isinstance(state, Queued):
             self._changed.clear()

@@ -12,7 +12,9 @@ _LONGEST_PAUSE_S = 5.0
 
 def wait_until_empty(client: Client, name: str, say: Callable[[str], None]) -> None:
     """The table lags, so a row counts only once it shows the drain's cordon."""
-    pause_s, said, was_cordoned = 0.1, "", False
+    pause_s = 0.1
+    said = ""
+    was_cordoned = False
     while True:
         try:
             node = next((node for node in client.nodes() if node.node == name), None)

@@ -9,7 +9,8 @@ class NotGrantedError(SlotbusError):
 
     def __init__(self, answer: Rejected | Ended) -> None:
         super().__init__(answer)
-        self.answer, self.reason = answer, answer.reason
+        self.answer = answer
+        self.reason = answer.reason
 
     def __str__(self) -> str:
         return f"{self.answer.request_id} was not granted {_why(self.answer)}"
@@ -20,7 +21,8 @@ class InvalidError(SlotbusError, ValueError):
 
     def __init__(self, detail: str, answer: Error | None = None) -> None:
         super().__init__(detail)
-        self.answer, self.reason = answer, answer.reason if answer else "invalid"
+        self.answer = answer
+        self.reason = answer.reason if answer else "invalid"
 
 
 class LeaseLostError(SlotbusError):
@@ -28,7 +30,8 @@ class LeaseLostError(SlotbusError):
 
     def __init__(self, answer: Ended | Rejected | Error) -> None:
         super().__init__(answer)
-        self.answer, self.reason = answer, answer.reason
+        self.answer = answer
+        self.reason = answer.reason
 
     def __str__(self) -> str:
         return f"lease {self.answer.request_id} is over {_why(self.answer)}"

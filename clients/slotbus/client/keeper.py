@@ -50,7 +50,8 @@ class Keeper:
         self.on_change: Callable[[], None] | None = None
         self.resident: Resident | None = None
         self.over = asyncio.Event()
-        self._channel, self._kept = channel, kept
+        self._channel = channel
+        self._kept = kept
         self._claim = Claim(channel, request)
         self._confirmed_at = time.monotonic()
         self._timers: list[asyncio.TimerHandle] = []
@@ -86,7 +87,8 @@ class Keeper:
 
     def release(self) -> asyncio.Task[None] | None:
         """Stop renewing, and give back whatever there is. None if nothing was left to do."""
-        resident, self.resident = self.resident, None
+        resident = self.resident
+        self.resident = None
         if resident or not self.over.is_set():
             self._stop()
             moving_out = resident.move_out() if resident else None
@@ -121,7 +123,8 @@ class Keeper:
     def _schedule(self, renew: Renew) -> None:
         self._cancel_timers()
         if self._is_holding:
-            now, later = time.monotonic(), self._channel.loop.call_later
+            now = time.monotonic()
+            later = self._channel.loop.call_later
             self._timers = [
                 later(self._renew_at() - now, self._renew, renew),
                 # A loop's timer may fire a millisecond early.

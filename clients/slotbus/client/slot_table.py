@@ -62,7 +62,8 @@ def with_zeros(profile: ResourceProfile) -> dict[str, int | str]:
 
 
 def node_json(node: Node) -> dict[str, Any]:
-    row, inventory = node.row, node.row.inventory
+    row = node.row
+    inventory = node.row.inventory
     return {
         "node": node.node,
         "state": node.state,
@@ -122,7 +123,8 @@ class _Rows:
 async def read_nodes(bus: Bus, broker_time_ms: Callable[[], Awaitable[int]]) -> list[Node]:
     if topics.SLOT_TABLE not in bus.partition_counts:
         await bus.find_topics(topics.SLOT_TABLE)
-    partitions, rows = bus.partitions(topics.SLOT_TABLE), _Rows()
+    partitions = bus.partitions(topics.SLOT_TABLE)
+    rows = _Rows()
     reader = bus.reader(await bus.start_offsets(partitions))
     try:
         async for polled in reader.until():

@@ -60,7 +60,8 @@ class _Background:
 
     def stop(self) -> None:
         with self._lock:
-            was_running, self.is_stopped = self.is_running, True
+            was_running = self.is_running
+            self.is_stopped = True
         if was_running and self._loop:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
@@ -74,7 +75,8 @@ class _Background:
 class Lease(BaseLease):
     def __init__(self, lease: AsyncLease, background: _Background) -> None:
         super().__init__(lease._keeper, lease.grant)
-        self._lease, self._background = lease, background
+        self._lease = lease
+        self._background = background
 
     def release(self) -> None:
         """In an outage this returns after 5 s, and the client goes on trying while it is open."""

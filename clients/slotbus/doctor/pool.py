@@ -56,7 +56,8 @@ async def _dead_letters(bus: Bus) -> int:
         return 0
     partitions = bus.partitions(topics.DEAD_LETTERS)
     try:
-        starts, ends = await bus.start_offsets(partitions), await bus.end_offsets(partitions)
+        starts = await bus.start_offsets(partitions)
+        ends = await bus.end_offsets(partitions)
     except AccessDeniedError:
         return 0
     return sum(ends.values()) - sum(starts.values())

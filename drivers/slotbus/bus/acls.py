@@ -12,7 +12,9 @@ from slotbus.bus.roles import ROLES, Right, rights_of
 from slotbus.bus.settings import BusSettings
 
 # The numbers that Kafka's protocol gives these.
-_ANY, _LITERAL, _ALLOW = 1, 3, 3
+_ANY = 1
+_LITERAL = 3
+_ALLOW = 3
 _KINDS = {"topic": 2, "group": 3}
 _OPERATIONS = {
     "Read": 3,

@@ -9,7 +9,8 @@ async def hang_up(client: AIOKafkaClient) -> None:
 
     And once that wait has been cancelled, a second `close()` raises CancelledError.
     """
-    connections, client._conns = client._conns, {}
+    connections = client._conns
+    client._conns = {}
     for connection in connections.values():
         if writer := connection._writer:
             writer.transport.abort()

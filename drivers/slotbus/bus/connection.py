@@ -71,7 +71,8 @@ async def persistently(call: Callable[[], Awaitable[T]]) -> T:
     # Only services need it, and structlog would add a tenth of a second to every verb.
     from slotbus.runtime.logs import get_logger
 
-    log, failures = get_logger(), 0
+    log = get_logger()
+    failures = 0
     while True:
         try:
             result = await call()

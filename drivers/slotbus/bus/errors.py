@@ -34,7 +34,9 @@ class OffsetGoneError(BusError):
 
     def __init__(self, topic: str, partition: int, offset: int) -> None:
         super().__init__(f"{topic} partition {partition} does not hold offset {offset}")
-        self.topic, self.partition, self.offset = topic, partition, offset
+        self.topic = topic
+        self.partition = partition
+        self.offset = offset
 
 
 @contextlib.asynccontextmanager

@@ -43,7 +43,8 @@ class OffsetProbe:
         return {named[partition]: offset for partition, offset in found.items()}
 
     async def close(self) -> None:
-        consumer, self._consumer = self._consumer, None
+        consumer = self._consumer
+        self._consumer = None
         await stop_consumer(consumer)
 
 

@@ -41,7 +41,8 @@ class Reader:
         self, settings: BusSettings, probe: OffsetProbe, positions: Mapping[Partition, int]
     ) -> None:
         self.positions = dict(positions)
-        self._settings, self._probe = settings, probe
+        self._settings = settings
+        self._probe = probe
         self._consumer: AIOKafkaConsumer | None = None
         self._names: dict[TopicPartition, Partition] = {}
         self._heard_at = time.monotonic()
@@ -92,7 +93,8 @@ class Reader:
         await self.close()
 
     async def close(self) -> None:
-        consumer, self._consumer = self._consumer, None
+        consumer = self._consumer
+        self._consumer = None
         await stop_consumer(consumer)
 
     async def _connect(self) -> AIOKafkaConsumer:
@@ -113,7 +115,8 @@ class Reader:
         except BaseException:
             await stop_consumer(consumer)
             raise
-        self._consumer, self._heard_at = consumer, time.monotonic()
+        self._consumer = consumer
+        self._heard_at = time.monotonic()
         return consumer
 
     async def _reconnect_if_stalled(self) -> None:

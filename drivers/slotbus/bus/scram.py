@@ -25,13 +25,15 @@ MECHANISM = "SCRAM-SHA-512"
 _MECHANISM_CODE = 2
 _ITERATIONS = 4096
 _RESOURCE_NOT_FOUND = 91
-_TEXT, _TAGS = CompactString("utf-8"), ("tags", TaggedFields)
+_TEXT = CompactString("utf-8")
+_TAGS = ("tags", TaggedFields)
 _USER = (("name", _TEXT), ("mechanism", Int8))
 _SALTED = (("iterations", Int32), ("salt", CompactBytes), ("salted_password", CompactBytes))
 
 
 class _AlterUserScramCredentialsResponse(Response):  # type: ignore[misc]
-    API_KEY, API_VERSION = 51, 0
+    API_KEY = 51
+    API_VERSION = 0
     SCHEMA = Schema(
         ("throttle_time_ms", Int32),
         ("results", CompactArray(("user", _TEXT), ("code", Int16), ("message", _TEXT), _TAGS)),
@@ -40,7 +42,9 @@ class _AlterUserScramCredentialsResponse(Response):  # type: ignore[misc]
 
 
 class _AlterUserScramCredentialsRequest(RequestStruct):  # type: ignore[misc]
-    API_KEY, API_VERSION, FLEXIBLE_VERSION = 51, 0, True
+    API_KEY = 51
+    API_VERSION = 0
+    FLEXIBLE_VERSION = True
     RESPONSE_TYPE = _AlterUserScramCredentialsResponse
     SCHEMA = Schema(
         ("deletions", CompactArray(*_USER, _TAGS)),

@@ -60,7 +60,8 @@ class Writer:
         for envelope in envelopes:
             grouped.setdefault(envelope[:2], []).append(envelope)
         topics = ", ".join({self._settings.topic(topic) for topic, _ in grouped})
-        producer, pending = self._producer, []
+        producer = self._producer
+        pending = []
         try:
             async with kafka_call(self._settings, f"writing {topics}", deadline_s):
                 producer = producer or await self._connect()
@@ -85,7 +86,8 @@ class Writer:
 
     async def close(self) -> None:
         """Abandons what is unacknowledged; `stop()` would wait for it without end."""
-        producer, self._producer = self._producer, None
+        producer = self._producer
+        self._producer = None
         if producer is not None:
             await _abandon(producer)
 

@@ -13,7 +13,8 @@ from slotbus.resources import UNIT
 def host_amounts() -> dict[str, int]:
     """In a profile's units. The tightest limit on the way up the cgroup tree wins."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cpu, memory = [(cores or 1) * UNIT], [psutil.virtual_memory().total]
+    cpu = [(cores or 1) * UNIT]
+    memory = [psutil.virtual_memory().total]
     for folder in _cgroups("cpu"):
         quota = _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
         if len(quota) == 2:
@@ -46,10 +47,13 @@ def _cgroups(controller: str) -> Iterator[Path]:
             own["cgroup" if controllers else "cgroup2"] = path
     for line in text_or_empty(Path("/proc/self/mountinfo")).splitlines():
         fields = line.split(" ")
-        kind, options = fields[-3], fields[-1].split(",")
+        kind = fields[-3]
+        options = fields[-1].split(",")
         if kind not in own or (kind == "cgroup" and controller not in options):
             continue
-        root, mount, cgroup = _unescaped(fields[3]), _unescaped(fields[4]), Path(own[kind])
+        root = _unescaped(fields[3])
+        mount = _unescaped(fields[4])
+        cgroup = Path(own[kind])
         below = cgroup.relative_to(root) if cgroup.is_relative_to(root) else Path()
         yield from (mount / step for step in (below, *below.parents))
 

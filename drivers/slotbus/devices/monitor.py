@@ -164,7 +164,8 @@ class MachineMonitor:
         ), errors
 
     def _opencl_shortfalls(self, inventory: Inventory) -> list[str]:
-        spec, found = self._spec, inventory.total.units
+        spec = self._spec
+        found = inventory.total.units
         return [
             f"{spec.origins[name]} asks for {from_units(spec.amounts[name])} {name}, but the "
             f"driver finds {from_units(found.get(name, 0))}"

@@ -85,7 +85,8 @@ def _failed(before: Outcome, cause: str) -> Outcome:
 
 def _with_vanished(now: list[Reading], before: tuple[Reading, ...]) -> tuple[Reading, ...]:
     """A device that is no longer listed stays as lost, in its place, unless it was replaced."""
-    ids, old_ids = {one.id for one in now}, {one.id for one in before}
+    ids = {one.id for one in now}
+    old_ids = {one.id for one in before}
     replaced = {one.index for one in now if one.id not in old_ids and one.index is not None}
     answering = {one.id for one in now if one.state != "lost" and not one.is_silent}
     readings = list(now)

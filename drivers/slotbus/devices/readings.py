@@ -115,7 +115,8 @@ def survey(driver: ExternalResourceDriver, resource: str, amount: int | None) ->
 def from_properties(resource: str, position: int, properties: Mapping[str, str]) -> Reading:
     """Well-known properties become fields, and the others attributes."""
     get = properties.get
-    major, minor = whole(get("major")), whole(get("minor"))
+    major = whole(get("major"))
+    minor = whole(get("minor"))
     name = get("index") or str(position)
     return Reading(
         id=get("id") or get("uuid") or f"{resource}-{name}",

@@ -49,7 +49,8 @@ class DataDir:
 
     def _format(self, config: BrokerConfig, java: list[str]) -> None:
         """Aside and then renamed, so that an interrupted first start leaves nothing half made."""
-        staging, arguments = self.path / "records.new", self.path / "format.args"
+        staging = self.path / "records.new"
+        arguments = self.path / "format.args"
         shutil.rmtree(staging, ignore_errors=True)
         _write_private(self.properties, config.server_properties(staging))
         words = ["kafka.tools.StorageTool", "format", f"--config={self.properties.name}"]
@@ -72,7 +73,8 @@ class DataDir:
         staging.rename(self.records)
 
     def _lock(self, name: str, wait_s: float) -> BinaryIO:
-        file, give_up_at = (self.path / name).open("wb"), time.monotonic() + wait_s
+        file = (self.path / name).open("wb")
+        give_up_at = time.monotonic() + wait_s
         while True:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

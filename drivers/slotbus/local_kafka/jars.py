@@ -38,7 +38,8 @@ def pinned_jars() -> list[Jar]:
 
 def fetch_jars() -> list[Path]:
     """The class path. A jar enters the cache only whole and checked."""
-    cache, jars = user_cache_path("slotbus") / "jars", pinned_jars()
+    cache = user_cache_path("slotbus") / "jars"
+    jars = pinned_jars()
     try:
         if _missing(jars, cache):
             cache.mkdir(parents=True, exist_ok=True)

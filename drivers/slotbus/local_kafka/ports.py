@@ -11,7 +11,8 @@ LOOPBACK = "127.0.0.1"
 
 # Below the range that outgoing connections draw from, so that none of those takes the port while
 # its server is starting or restarting.
-_FIRST, _COUNT = 20_000, 12_000
+_FIRST = 20_000
+_COUNT = 12_000
 _turns = itertools.count(secrets.randbelow(_COUNT))
 
 

@@ -32,7 +32,8 @@ def configure_logging(service: str, *, libraries: bool = True, default_level: st
         add_service,
         structlog.processors.format_exc_info,
     ]
-    level, renderer = _level(default_level), _renderer()
+    level = _level(default_level)
+    renderer = _renderer()
     structlog.configure(
         processors=[*shared, *renderer],
         wrapper_class=structlog.make_filtering_bound_logger(level),
@@ -87,11 +88,13 @@ class _FoldRepeats(logging.Filter):
         self._folded: dict[str, int] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
-        library, now = record.name.partition(".")[0], time.monotonic()
+        library = record.name.partition(".")[0]
+        now = time.monotonic()
         if now < self._quiet_until.get(library, 0):
             self._folded[library] = self._folded.get(library, 0) + 1
             return False
         self._quiet_until[library] = now + _FOLD_S
         if folded := self._folded.pop(library, 0):
-            record.msg, record.args = f"{record.getMessage()} ({folded} more not shown)", None
+            record.msg = f"{record.getMessage()} ({folded} more not shown)"
+            record.args = None
         return True

@@ -53,7 +53,8 @@ def first_cause(error: BaseException) -> BaseException:
 
 
 async def _supervise(settings: ServiceSettings, main: Callable[[Vitals], Awaitable[None]]) -> None:
-    vitals, loop = Vitals(), asyncio.get_running_loop()
+    vitals = Vitals()
+    loop = asyncio.get_running_loop()
     async with _health_port(settings, vitals):
         task = asyncio.ensure_future(main(vitals))
 

@@ -43,7 +43,8 @@ class Constraint:
         left, right = (None, None) if is_version else (_number(found), _number(bound))
         if left is not None and right is not None:
             return _ORDER[self.relation](left, right)
-        ours, theirs = _version(found), _version(bound)
+        ours = _version(found)
+        theirs = _version(bound)
         return ours is not None and theirs is not None and _ORDER[self.relation](ours, theirs)
 
     def __str__(self) -> str:

@@ -75,7 +75,8 @@ def _salvage(raw: bytes | None) -> dict[str, Any]:
     with contextlib.suppress(ValueError, TypeError, OverflowError, msgpack.UnpackException):
         unpacker.feed(raw or b"")
         for _ in range(unpacker.read_map_header()):
-            name, value = unpacker.unpack(), unpacker.unpack()
+            name = unpacker.unpack()
+            value = unpacker.unpack()
             if type(name) is str and (len(fields) < _MAX_FIELDS or name in _QUOTABLE):
                 fields[name] = value
     return fields

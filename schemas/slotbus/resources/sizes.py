@@ -42,7 +42,8 @@ def _parse_text(text: str, require_unit: bool) -> int:
     match = _SIZE.fullmatch(text)
     if not match:
         raise ResourceError(f"{shown(text)} is not a size such as '512m' or '1.5 GiB'")
-    number, unit = Fraction(match[1]), match[2].lower()
+    number = Fraction(match[1])
+    unit = match[2].lower()
     if unit not in _BYTES_PER_UNIT:
         raise ResourceError(f"{shown(text)} has an unknown unit: use b, k, m, g or t")
     if require_unit and number and not unit:

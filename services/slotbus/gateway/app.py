@@ -96,7 +96,8 @@ class _Guarded:
     """Outermost, so that a refusal and a crash carry the security headers too."""
 
     def __init__(self, app: ASGIApp, guard: Guard, vitals: Vitals) -> None:
-        self._app, self._guard = app, guard
+        self._app = app
+        self._guard = guard
         self._answers = Counter(
             "slotbus_gateway_responses", "HTTP responses", ["status"], registry=vitals.registry
         )

@@ -132,11 +132,14 @@ def node_cards(
 ) -> NodeCards:
     """A card is idle only if all its leases were granted before `idle_before`."""
     node = pool.fleet.nodes.get(row.node) or Node(row.node)
-    state, holders, cards = _node_state(node, row, is_current), _holders(pool, node), []
+    state = _node_state(node, row, is_current)
+    holders = _holders(pool, node)
+    cards = []
     for device in row.inventory.devices:
         if device.state == "unavailable":
             continue
-        usage, held_by = row.usage.get(device.id, _NO_USAGE), tuple(holders.get(device.id, ()))
+        usage = row.usage.get(device.id, _NO_USAGE)
+        held_by = tuple(holders.get(device.id, ()))
         use = node.device_use.get(device.id)
         booked = min(use.share / UNIT, 1.0) if use else 0.0
         is_idle = (
@@ -162,10 +165,12 @@ def _holders(pool: PoolState, node: Node) -> dict[str, list[Holder]]:
     holders: dict[str, list[Holder]] = {}
     for key, (request_id, slot) in node.slots.items():
         if ended := pool.vacating.get(key):
-            terms, granted_at = ended.terms, None
+            terms = ended.terms
+            granted_at = None
         else:
             lease = pool.leases[request_id]
-            terms, granted_at = lease.terms, lease.at
+            terms = lease.terms
+            granted_at = lease.at
         for device in slot.devices:
             holder = Holder(request_id, terms.tenant, terms.owner, device.share / UNIT, granted_at)
             holders.setdefault(device.id, []).append(holder)

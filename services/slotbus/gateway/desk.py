@@ -15,7 +15,9 @@ class Desk:
     """Sends exactly what it is given: no owner, tenant or secret of the gateway's own user."""
 
     def __init__(self, bus: Bus, pool: LivePool, timeout_s: float) -> None:
-        self._bus, self._pool, self._timeout_s = bus, pool, timeout_s
+        self._bus = bus
+        self._pool = pool
+        self._timeout_s = timeout_s
         self._channel: Channel | None = None
 
     async def request(self, request: Request, hold_s: float) -> Answer:

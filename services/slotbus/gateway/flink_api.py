@@ -28,7 +28,8 @@ async def taskmanagers(watch: Watching) -> Json:
 
 def _task_manager(node: NodeCards, pool: str, heard_at: float) -> dict[str, Any]:
     row = node.row
-    total, slot = row.total, row.inventory.default_slot or row.total
+    total = row.total
+    slot = row.inventory.default_slot or row.total
     memory = total.memory + total.off_heap + total.managed + total.network
     view = {
         "id": row.node,

@@ -14,7 +14,8 @@ class HeartbeatTimes:
     """Reads only the keys and append times of `heartbeats`."""
 
     def __init__(self, bus: Bus, pool: LivePool) -> None:
-        self._bus, self._pool = bus, pool
+        self._bus = bus
+        self._pool = pool
         self._heard_ms: dict[str, int] = {}
 
     def last_heard(self, row: NodeRow) -> float:

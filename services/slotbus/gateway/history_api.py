@@ -22,7 +22,8 @@ Moment = Annotated[
 
 
 def history_router(settings: BusSettings) -> APIRouter:
-    router, one_at_a_time = APIRouter(tags=["Look"]), asyncio.Lock()
+    router = APIRouter(tags=["Look"])
+    one_at_a_time = asyncio.Lock()
 
     @router.get("/history", response_model=schemas.History)
     async def history(

@@ -22,7 +22,8 @@ class LivePool:
     """Call `load`, then `follow`. Ages go by this machine's monotonic clock where they can."""
 
     def __init__(self, bus: Bus, idle_after_s: float = DEFAULT_IDLE_AFTER_S) -> None:
-        self.name, self.idle_after_s = bus.settings.prefix, idle_after_s
+        self.name = bus.settings.prefix
+        self.idle_after_s = idle_after_s
         self.mirror = Mirror(bus, on_table=self._on_table, on_batch=self._on_batch)
         self.rows: dict[str, NodeRow] = {}
         self.usage: dict[str, dict[str, DeviceUsage]] = {}
@@ -69,7 +70,8 @@ class LivePool:
 
     def warnings(self) -> list[str]:
         """Why what is shown may be out of date."""
-        has_leader, has_table = self.leader is not None, self.table_age_s < 2 * QUIET_S
+        has_leader = self.leader is not None
+        has_table = self.table_age_s < 2 * QUIET_S
         if not has_leader and self.table_age_s >= QUIET_S:
             age_s = min(self.ledger_age_s, self.table_age_s)
             return [f"Nothing heard for {age_s:,.0f} s: Kafka or all the services are down."]
@@ -96,7 +98,8 @@ class LivePool:
         """By name. Only those that changed are worked out again."""
         if self._names is None:
             self._names = sorted(self.rows, key=_natural)
-        current, now = set(filter(self._is_current, range(self._partitions))), self.now
+        current = set(filter(self._is_current, range(self._partitions)))
+        now = self.now
         rows = map(self.rows.__getitem__, self._names)
         return [self._cards_of(row, row.partition in current, now) for row in rows]
 
@@ -143,7 +146,8 @@ class LivePool:
             if known is None:
                 self._names = None
             if known is None or event.version > known.version:
-                self.rows[event.node], self.usage[event.node] = event, event.usage
+                self.rows[event.node] = event
+                self.usage[event.node] = event.usage
         elif isinstance(event, str):
             self._names = None
             for by_node in (self.rows, self.usage, self._cards):

@@ -42,7 +42,8 @@ class PoolMetrics(Collector):
         yield _family("resources", "Over all nodes; sizes in bytes", amounts, "resource", "kind")
 
     def _heartbeats(self, now: float) -> Iterator[GaugeMetricFamily]:
-        rows, last_heard = self._watch.pool.rows, self._watch.heartbeats.last_heard
+        rows = self._watch.pool.rows
+        last_heard = self._watch.heartbeats.last_heard
         ages = {
             name: max(0.0, now - last_heard(row))
             for name, row in rows.items()

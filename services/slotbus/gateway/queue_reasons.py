@@ -23,11 +23,13 @@ class QueueReasons:
         self._known: dict[Lane, tuple[str, str]] = {}  # least recently explained first
 
     def refresh(self) -> None:
-        line, give_up_at = self._mirror.state.line, time.monotonic() + _BUDGET_S
+        line = self._mirror.state.line
+        give_up_at = time.monotonic() + _BUDGET_S
         lanes = set(line.table.lanes)
         self._known = {lane: why for lane, why in self._known.items() if lane in lanes}
         for lane in (*(lanes - self._known.keys()), *self._known):
-            oldest, newest = line.head(lane), line[next(reversed(lane.members))]
+            oldest = line.head(lane)
+            newest = line[next(reversed(lane.members))]
             first = self._explain(oldest)
             self._known.pop(lane, None)
             self._known[lane] = (first, first if newest is oldest else self._explain(newest))

@@ -36,7 +36,8 @@ async def serve(bus_settings: BusSettings, settings: GatewaySettings, vitals: Vi
             await bus.ensure_topics(topics.LEDGER, topics.SNAPSHOTS, topics.SLOT_TABLE)
             pool = LivePool(bus, settings.idle_after_s)
             await persistently(pool.load)
-            watch, desk = Watch(bus, pool), Desk(desk_bus, pool, settings.answer_timeout_s)
+            watch = Watch(bus, pool)
+            desk = Desk(desk_bus, pool, settings.answer_timeout_s)
             vitals.registry.register(PoolMetrics(watch))
             config = uvicorn.Config(
                 build_app(watch, desk, bus_settings, guard, vitals),

@@ -47,9 +47,11 @@ class GatewaySettings(ServiceSettings):
         if self.create_token:
             _create_token(self.token_file)
         if self.token_file is not None:
-            source, token = str(self.token_file), read_text(self.token_file).strip()
+            source = str(self.token_file)
+            token = read_text(self.token_file).strip()
         elif self.token is not None:
-            source, token = "the token", self.token.get_secret_value().strip()
+            source = "the token"
+            token = self.token.get_secret_value().strip()
         else:
             return None
         if len(token) < SHORTEST_TOKEN or not all("!" <= c <= "~" for c in token):

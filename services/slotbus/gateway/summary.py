@@ -15,12 +15,15 @@ _MOST_POINTS = 300
 
 
 def summary_of(pool: LivePool, reasons: QueueReasons) -> dict[str, Any]:
-    nodes, state, now = pool.nodes(), pool.mirror.state, pool.now
+    nodes = pool.nodes()
+    state = pool.mirror.state
+    now = pool.now
     by_model: dict[str, list[NodeCards]] = {}
     for node in nodes:
         if node.gpus:
             by_model.setdefault(node.model, []).append(node)
-    whole, oldest = tally_of(nodes), next(iter(state.line), None)
+    whole = tally_of(nodes)
+    oldest = next(iter(state.line), None)
     return {
         "pool": pool.name,
         "now": round(now, 3),

@@ -34,9 +34,11 @@ def service_parts(
     """Health ports count up from `health`'s. Logs go to `log_dir`, or else to our own stderr."""
     parts = []
     for position, (verb, arguments) in enumerate(verbs.items()):
-        host, port = LOOPBACK, free_port()
+        host = LOOPBACK
+        port = free_port()
         if health.health_port:
-            host, port = health.health_host, health.health_port + position
+            host = health.health_host
+            port = health.health_port + position
         env = os.environ | {
             "SLOTBUS_KAFKA": bus.kafka,
             "SLOTBUS_PREFIX": bus.prefix,
@@ -51,7 +53,9 @@ def service_parts(
 
 class _Service:
     def __init__(self, words: list[str], env: dict[str, str], log_path: Path | None) -> None:
-        self._words, self._env, self._log_path = words, env, log_path
+        self._words = words
+        self._env = env
+        self._log_path = log_path
 
     def launch(self) -> TetheredProcess:
         # -P keeps the working folder's files from shadowing our modules.
@@ -60,7 +64,8 @@ class _Service:
             return TetheredProcess(command, env=self._env, stdout=log, stderr=log)
 
     def is_ready(self) -> bool:
-        host, port = self._env["SLOTBUS_HEALTH_HOST"], int(self._env["SLOTBUS_HEALTH_PORT"])
+        host = self._env["SLOTBUS_HEALTH_HOST"]
+        port = int(self._env["SLOTBUS_HEALTH_PORT"])
         try:
             with contextlib.closing(http.client.HTTPConnection(host, port, timeout=1)) as health:
                 health.request("GET", "/readyz")

@@ -11,7 +11,8 @@ from slotbus.runtime.tether import TetheredProcess
 
 READY_DEADLINE_S = 300.0
 _TICK_S = 0.1
-_FIRST_DELAY_S, _LONGEST_DELAY_S = 0.25, 10.0
+_FIRST_DELAY_S = 0.25
+_LONGEST_DELAY_S = 10.0
 _STEADY_AFTER_S = 30.0
 
 log = get_logger()
@@ -57,7 +58,8 @@ class _Supervised:
 
     def _launch(self, now: float) -> None:
         try:
-            self.process, self._launched_at = self.part.launch(), now
+            self.process = self.part.launch()
+            self._launched_at = now
         except (SlotbusError, OSError) as error:
             if not self.was_ready:
                 raise
@@ -67,7 +69,9 @@ class _Supervised:
 
     def _try_later(self, now: float, **why: object) -> None:
         log.warning("restarting", part=self.part.name, **why, in_s=self._delay_s)
-        self.process, self._is_ready, self._launch_at = None, False, now + self._delay_s
+        self.process = None
+        self._is_ready = False
+        self._launch_at = now + self._delay_s
         self._delay_s = min(self._delay_s * 2, _LONGEST_DELAY_S)
 
 

@@ -23,7 +23,9 @@ class TableFeed:
         on_unreadable: Callable[[Record, MessageError], None] | None = None,
         decode: Callable[[bytes], TableEvent] = decode_table_record,
     ) -> None:
-        self._bus, self._on_event, self._on_unreadable = bus, on_event, on_unreadable
+        self._bus = bus
+        self._on_event = on_event
+        self._on_unreadable = on_unreadable
         self._decode = decode
         self._reader: Reader | None = None
         self._backlog = Backlog()
@@ -41,7 +43,8 @@ class TableFeed:
                 on_poll()
 
     async def close(self) -> None:
-        reader, self._reader = self._reader, None
+        reader = self._reader
+        self._reader = None
         if reader is not None:
             await self._bus.discard(reader)
 

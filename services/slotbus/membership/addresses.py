@@ -19,9 +19,11 @@ class Address(NamedTuple):
     def parse(cls, text: str, default_port: int) -> Self:
         """HOST or HOST:PORT, where HOST is a name or an IP address."""
         text = text.strip()
-        host, port = text, default_port
+        host = text
+        port = default_port
         if match := _HOST_AND_PORT.fullmatch(text):
-            host, port = match[1] or match[2], int(match[3] or default_port)
+            host = match[1] or match[2]
+            port = int(match[3] or default_port)
         if not _is_host(host) or not 0 < port < 65536:
             raise ConfigError(
                 f"{text[:300]!r} is not a host name or IP address, with a port or not"

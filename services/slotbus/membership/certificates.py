@@ -23,11 +23,13 @@ _BACKDATED = datetime.timedelta(days=2)
 
 class Authority:
     def __init__(self, key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> None:
-        self._key, self._certificate = key, certificate
+        self._key = key
+        self._certificate = certificate
 
     @classmethod
     def create(cls) -> Self:
-        key, name = _new_key(), _name(f"Slotbus pool {secrets.token_hex(4)}")
+        key = _new_key()
+        name = _name(f"Slotbus pool {secrets.token_hex(4)}")
         draft = (
             _draft(name, key, issuer=name)
             .not_valid_after(datetime.datetime.now(datetime.UTC) + _LIFETIME)
@@ -53,7 +55,8 @@ class Authority:
 
     def issue(self, common_name: str, hosts: Sequence[str] = ()) -> str:
         """A new key and its whole chain, as PEM. With `hosts` it can also serve on those."""
-        key, own_key = _new_key(), self._key.public_key()
+        key = _new_key()
+        own_key = self._key.public_key()
         purposes = [ExtendedKeyUsageOID.CLIENT_AUTH]
         draft = (
             _draft(_name(common_name), key, issuer=self._certificate.subject)

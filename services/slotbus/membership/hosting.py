@@ -74,7 +74,9 @@ class HostedPool:
     """In order: `prepare`, start Kafka, `admit`, start the services."""
 
     def __init__(self, keyring: Keyring, listen: Address, settings: BusSettings) -> None:
-        self._keyring, self._listen, self._settings = keyring, listen, settings
+        self._keyring = keyring
+        self._listen = listen
+        self._settings = settings
         self._bound, host = _bound_and_advertised(listen.host)
         self.address = Address(host, listen.port)
         public = Listener("POOL", listen.port, "SASL_SSL", self._bound, advertised_host=host)

@@ -82,7 +82,8 @@ def _fetch_authority(invitation: Invitation) -> str:
 
 def _shown_chain(address: Address) -> list[str]:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
     try:
         with (
             socket.create_connection(address, timeout=DEADLINE_S) as plain,

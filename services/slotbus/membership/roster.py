@@ -70,7 +70,8 @@ class Roster(BaseModel):
         credential = named[-1] if named else self.get(name)
         if credential.is_own:
             raise SlotbusError(f"{name} belongs to `slotbus up`, which needs it")
-        credential.password, credential.withdrawn = None, credential.withdrawn or _now()
+        credential.password = None
+        credential.withdrawn = credential.withdrawn or _now()
         return credential
 
     def _add(self, name: str, role: str) -> Credential:

@@ -86,7 +86,8 @@ class Consumer(driver.Consumer):
             if not inputs:
                 return
             committed = await self.seek_to_committed()
-            starts, ends = await self.earliest_offsets(*inputs), await self.highwaters(*inputs)
+            starts = await self.earliest_offsets(*inputs)
+            ends = await self.highwaters(*inputs)
             # Faust leaves a partition with no commit where it is, past records that it dropped.
             offsets = {tp: max(committed.get(tp) or 0, starts[tp]) for tp in inputs}
             for tp in inputs:
@@ -123,7 +124,8 @@ class Consumer(driver.Consumer):
     def _to_message(self, tp: TP, record: Any) -> ConsumerMessage:
         if not isinstance(record, list):
             return super()._to_message(tp, record)
-        last, generation = record[-1], self.app.consumer_generation_id
+        last = record[-1]
+        generation = self.app.consumer_generation_id
         batch = Batch(
             *(*tp, last.offset, last.timestamp / 1000, last.timestamp_type, None, None, b"", None),
             tp=tp,
@@ -146,7 +148,8 @@ class Transport(driver.Transport):
 
     def __init__(self, app: AppT, heartbeats: str, on_fetch: Callable[[], None]) -> None:
         super().__init__(app.conf.broker, app)
-        self.heartbeats, self.on_fetch = heartbeats, on_fetch
+        self.heartbeats = heartbeats
+        self.on_fetch = on_fetch
 
 
 def _last_of_each_key(records: list[Record]) -> list[Record]:

@@ -12,12 +12,17 @@ import tempfile
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-MIB, GIB = 2**20, 2**30
-NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, VERSION_MISMATCH = 4, 9, 15, 18
+MIB = 2**20
+GIB = 2**30
+NO_PERMISSION = 4
+DRIVER_NOT_LOADED = 9
+GPU_IS_LOST = 15
+VERSION_MISMATCH = 18
 SWITCH = -1
 
 _UNKNOWN_MEMORY = 2**64 - 1
-_SAME_SWITCH, _OTHER_SOCKET = 10, 50
+_SAME_SWITCH = 10
+_OTHER_SOCKET = 50
 
 
 @dataclass(frozen=True)
@@ -152,7 +157,8 @@ def _listed(processes):
 def _compiled():
     folder = tempfile.TemporaryDirectory(prefix="nvml-")
     Path(folder.name).chmod(0o755)
-    name, source = "libnvidia-ml.so.1", Path(__file__).with_name("stand_in.c")
+    name = "libnvidia-ml.so.1"
+    source = Path(__file__).with_name("stand_in.c")
     flags = ["-shared", "-fPIC", "-Wall", "-Werror", f"-Wl,-soname,{name}"]
     compiler = os.environ.get("CC", "cc")
     subprocess.run([compiler, *flags, "-o", Path(folder.name, name), source], check=True)

@@ -55,7 +55,8 @@ def bench(
     if nodes is not None and node_count is not None:
         raise typer.BadParameter("give --nodes or --node-count, not both")
     brokers = None if kafka is None else options.bus_settings(kafka, None)
-    plan, fleet = Plan(seconds, warm_up, rounds, rate), nodes or node_count or _DEFAULT_NODES
+    plan = Plan(seconds, warm_up, rounds, rate)
+    fleet = nodes or node_count or _DEFAULT_NODES
     with until_signalled():
         figures = run_bench(
             plan, brokers, fleet, requests, lambda text: print(text, file=sys.stderr)

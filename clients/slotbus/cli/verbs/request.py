@@ -58,7 +58,8 @@ def renew(
     config: options.Config = None,
 ) -> None:
     """Restart a lease's TTL. Exit 3 if the lease is over."""
-    as_json, token = wants_wire(as_json), _one_token(positional_token, token)
+    as_json = wants_wire(as_json)
+    token = _one_token(positional_token, token)
     if token is None:
         raise typer.BadParameter("give the token that came with the grant", param_hint="--token")
     with connected(kafka, prefix, as_json) as client:
@@ -78,7 +79,8 @@ def release(
     config: options.Config = None,
 ) -> None:
     """End a lease or, with no token, withdraw a queued request."""
-    as_json, token = wants_wire(as_json), _one_token(positional_token, token)
+    as_json = wants_wire(as_json)
+    token = _one_token(positional_token, token)
     with connected(kafka, prefix, as_json) as client:
         print_answer(client.release(request_id, token), as_json)
 

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_JOB, _SWEEP = "The job", "A sweep"
+_JOB = "The job"
+_SWEEP = "A sweep"
 _COMMAND = typer.Argument(metavar="-- COMMAND...", help="Run as it is, with no shell.")
 
 StateDir = Annotated[
@@ -109,7 +110,8 @@ def run(
         raise typer.BadParameter("it needs --detach or --each", param_hint="--json")
     if not (each or arguments):
         raise typer.BadParameter("give one after --, or --each FILE", param_hint="COMMAND")
-    bus, command = options.bus_settings(kafka, prefix), arguments or []
+    bus = options.bus_settings(kafka, prefix)
+    command = arguments or []
 
     def start(job: "Job") -> Awaitable[int]:
         client = AsyncClient(settings=bus, timeout_s=ANSWER_TIMEOUT_S)

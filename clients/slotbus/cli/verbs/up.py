@@ -69,7 +69,8 @@ def up(
         if is_named:
             context.fail("--listen is for a local Kafka, but --kafka or SLOTBUS_KAFKA names one")
         make_named_file()
-    bus, local_kafka = options.bus_settings(kafka, prefix), None
+    bus = options.bus_settings(kafka, prefix)
+    local_kafka = None
     hosted = None if is_named else pool_to_host(bus, listen, port, data_dir, default_data_dir())
     if "kafka" not in bus.model_fields_set:
         local_kafka = single_broker(data_dir or default_data_dir(), port or DEFAULT_PORT)

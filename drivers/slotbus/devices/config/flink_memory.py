@@ -47,7 +47,8 @@ def task_memory(entries: Entries) -> dict[str, tuple[int, Entry]]:
             share = (framework + sum(given.values())) * network_part / (1 - network_part)
             given["network"] = memory.bounded("network", share, 64 * _MIB)
         elif fixed := entries.get(f"{_PREFIX}network.min"):
-            given["network"], found["network"] = fixed.size(), fixed
+            given["network"] = fixed.size()
+            found["network"] = fixed
         decided = ((name, found.get(name) or found["memory"]) for name in given)
         return {name: (given[name], entry) for name, entry in decided if entry}
     size, entry = total

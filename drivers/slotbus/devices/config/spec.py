@@ -34,7 +34,8 @@ class NodeSpec:
 
     def set_amount(self, name: str, units: int, origin: str) -> None:
         check_resource_name(name, origin)
-        self.amounts[name], self.origins[name] = units, origin
+        self.amounts[name] = units
+        self.origins[name] = origin
         self.reserved.pop(name, None)
         self.pools.pop(name, None)
 

@@ -130,8 +130,10 @@ def _properties(path: Path) -> list[Entry]:
     def refuse_entity(*_: object) -> None:
         raise ConfigError(f"{here()}: XML entities are not read; write their values out")
 
-    parser.StartElementHandler, parser.EndElementHandler = start, end
-    parser.CharacterDataHandler, parser.EntityDeclHandler = add_text, refuse_entity
+    parser.StartElementHandler = start
+    parser.EndElementHandler = end
+    parser.CharacterDataHandler = add_text
+    parser.EntityDeclHandler = refuse_entity
     try:
         # The text is decoded already, and blank lines may precede the declaration.
         declaration = re.compile(r"<\?xml\s[^>]*\?>")

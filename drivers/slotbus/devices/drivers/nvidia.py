@@ -79,7 +79,8 @@ def kernel_cards(root: Path) -> list[Reading]:
     for index, path in enumerate(sorted(root.glob("proc/driver/nvidia/gpus/*/information"))):
         facts = dict(re.findall(r"^([^:\n]+):[ \t]*(.*)$", text_or_empty(path), re.MULTILINE))
         uuid = re.fullmatch(r"GPU-[\da-f-]+", facts.get("GPU UUID", "").strip())
-        model, minor = known(facts.get("Model", "")), whole(facts.get("Device Minor"))
+        model = known(facts.get("Model", ""))
+        minor = whole(facts.get("Device Minor"))
         cards.append(
             Reading(
                 id=uuid[0] if uuid else f"gpu-{index}",

@@ -28,7 +28,8 @@ from slotbus.devices.readings import (
 from slotbus.runtime.errors import ConfigError
 from slotbus.runtime.text_files import read_text
 
-_START, _END = "<nvidia_smi_log", "</nvidia_smi_log>"
+_START = "<nvidia_smi_log"
+_END = "</nvidia_smi_log>"
 _LISTED = re.compile(r"(?:MIG (\S+)\s+Device\s+(\d+)|GPU \d+):.*\(UUID: ([^)]+)\)")
 _AMPERE_PROCESSORS_PER_SLICE = 14
 
@@ -42,7 +43,8 @@ class NvidiaSmiDriver(SurveyingDriver):
     def __init__(self, params: Params) -> None:
         path = params.path("path") or Path("nvidia-smi")
         self._tool = str(path / "nvidia-smi" if params.text("path") and path.is_dir() else path)
-        self._xml_file, self._topo_file = params.path("xml-file"), params.path("topo-file")
+        self._xml_file = params.path("xml-file")
+        self._topo_file = params.path("topo-file")
         self._is_saved = bool(self._xml_file or self._topo_file)
         # Saved output may be another machine's, so this one's files say nothing about it.
         self._root = params.path("root") if self._is_saved else params.root
@@ -137,7 +139,8 @@ def _document(text: str) -> Element:
 
 
 def _card(element: Element, index: int, shared: Mapping[str, str], root: Path | None) -> Reading:
-    model, minor = _text(element, "product_name"), whole(_text(element, "minor_number"))
+    model = _text(element, "product_name")
+    minor = whole(_text(element, "minor_number"))
     pci = pci_address(_text(element, "pci/pci_bus_id") or element.get("id"))
     architecture = _text(element, "product_architecture")
     card = Reading(

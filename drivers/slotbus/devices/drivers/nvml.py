@@ -70,7 +70,9 @@ class NvmlDriver(SurveyingDriver):
         with contextlib.suppress(pynvml.NVMLError):
             if self._is_open:
                 pynvml.nvmlShutdown()
-        self._is_open, self._event_set, self._watched = False, None, {}
+        self._is_open = False
+        self._event_set = None
+        self._watched = {}
 
     def _drain_events(self) -> None:
         for _ in range(_MAX_EVENTS_PER_LOOK if self._event_set is not None else 0):
@@ -101,7 +103,8 @@ class NvmlDriver(SurveyingDriver):
         if len({reading.id for reading in readings}) < len(readings):
             raise DriverError("NVML: the list of cards changed while it was read")
         if self._linked != (ids := [card.id for _, card in reachable]):
-            self._linked, self._links = ids, queries.links(reachable)
+            self._linked = ids
+            self._links = queries.links(reachable)
         return [replace(one, links=self._links.get(one.id, {})) for one in readings]
 
     def _identify(self, handle: object, index: int, shared: Mapping[str, str]) -> Reading:

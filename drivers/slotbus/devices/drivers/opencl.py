@@ -12,7 +12,8 @@ from slotbus.devices.framework import DriverError, ExternalResourceDriverFactory
 from slotbus.devices.readings import Reading, SurveyingDriver, known, pci_address, present
 from slotbus.runtime.errors import ConfigError
 
-_CPU, _GPU = 2, 4
+_CPU = 2
+_GPU = 4
 _VENDORS = {"nvidia": "NVIDIA", "amd": "AMD", "advanced micro": "AMD", "intel": "Intel"}
 
 
@@ -34,9 +35,11 @@ class OpenCLDriver(SurveyingDriver):
     def _reading(self, index: int, facts: Mapping[str, Any]) -> Reading:
         place = f"{facts['platform_index']}:{facts['device_index']}"
         platform = re.sub(r"\W+", "-", facts["platform"] or "").strip("-").lower()[:64]
-        pci, bits = pci_address(facts["pci"]), facts["type"] or 0
+        pci = pci_address(facts["pci"])
+        bits = facts["type"] or 0
         name = f"opencl-{platform}-{pci or facts['device_index']}"
-        model, vendor = known(facts["name"]), known(facts["vendor"]) or ""
+        model = known(facts["name"])
+        vendor = known(facts["vendor"]) or ""
         version = re.search(r"OpenCL (\d+\.\d+)", facts["version"] or "")
         is_available = facts["available"] != 0
         return Reading(

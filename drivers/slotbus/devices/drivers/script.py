@@ -13,7 +13,8 @@ from slotbus.devices.selection import is_named
 from slotbus.resources import GPU
 from slotbus.runtime.errors import ConfigError
 
-_PATH, _ARGS = "discovery-script.path", "discovery-script.args"
+_PATH = "discovery-script.path"
+_ARGS = "discovery-script.args"
 _KEYS = (_PATH, _ARGS, "discovery-script.timeout-s", "root", "xid-hold-s")
 _FLINK_SCRIPT = "plugins/external-resource-gpu/nvidia-gpu-discovery.sh"
 
@@ -48,7 +49,8 @@ class ScriptDriver(SurveyingDriver):
             raise self._names
         is_gpu = self._finds_gpus or resource == GPU
         if is_gpu and self._vendor:
-            names, cards = self._names, self._vendor.survey(resource, amount)
+            names = self._names
+            cards = self._vendor.survey(resource, amount)
             return [card for card in cards if any(is_named(card, name) for name in names)]
         plain = [
             from_properties(resource, position, present(index=name, id=_uuid(name)))
