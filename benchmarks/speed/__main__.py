@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks.speed import pools, report
 from benchmarks.speed.namespace import enter_loopback_only, packets_without_route
-from slotbus.bench.run import Brokers, Plan, local_brokers, run_until_signalled
+from slotbus.bench.run import BenchPlan, Brokers, local_brokers, run_until_signalled
 from slotbus.bench.session import Figures
 from slotbus.local_kafka.jars import fetch_jars, pinned_jars
 
@@ -34,7 +34,7 @@ async def measure_pools(
     brokers: Brokers, arguments: argparse.Namespace, keep: pools.Keep, failed: list[str]
 ) -> None:
     nodes, seconds = arguments.nodes, arguments.seconds
-    usual = Plan(seconds, warm_up_s=seconds / 2, rounds=5, rate=nodes)
+    usual = BenchPlan(seconds, warm_up_s=seconds / 2, rounds=5, rate=nodes)
     brief = usual._replace(seconds=seconds / 2, rounds=3)
     queues = [nodes // 10, nodes, nodes * 10, nodes * 100]
     # The first two also warm up the broker for those that are compared most closely.

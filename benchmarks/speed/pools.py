@@ -14,7 +14,7 @@ from slotbus.bench import phases
 from slotbus.bench.costs import Meter
 from slotbus.bench.driver import Driver
 from slotbus.bench.pool import BenchPool, bench_pool
-from slotbus.bench.run import Brokers, Plan, measure
+from slotbus.bench.run import BenchPlan, Brokers, measure
 from slotbus.bench.session import Figures, Session
 from slotbus.bench.workload import ONE_GPU, Workload, read_workload, write_uniform_nodes
 from slotbus.messages.limits import REMEMBERED_IDS
@@ -36,7 +36,7 @@ def uniform(brokers: Brokers, nodes: int) -> Workload:
     return read_workload(write_uniform_nodes(brokers.folder / f"nodes-{nodes}.csv", nodes))
 
 
-async def floor(brokers: Brokers, plan: Plan, count: int) -> Figures:
+async def floor(brokers: Brokers, plan: BenchPlan, count: int) -> Figures:
     """The same client, topics and measurements as for Slotbus."""
     async with bench_pool(*brokers) as pool:
         with _helper("floor", pool, pool.bus.settings.kafka, pool.bus.settings.prefix):
@@ -54,13 +54,13 @@ async def floor(brokers: Brokers, plan: Plan, count: int) -> Figures:
             return figures | {"burst": sorted(bursts, key=lambda b: b["per_s"])[len(bursts) // 2]}
 
 
-async def mixed(brokers: Brokers, plan: Plan, openb: Path) -> Figures:
+async def mixed(brokers: Brokers, plan: BenchPlan, openb: Path) -> Figures:
     lists = openb / "openb_node_list_gpu_node.csv", openb / "openb_pod_list_default.csv"
     async with _session(brokers, read_workload(*lists)) as session:
         return await measure(session, plan, say)
 
 
-async def small(brokers: Brokers, plan: Plan, nodes: int) -> Figures:
+async def small(brokers: Brokers, plan: BenchPlan, nodes: int) -> Figures:
     """Also an idle reporter of 8 logical GPUs, whose CPU time does not depend on the load."""
     async with _session(brokers, uniform(brokers, nodes)) as session:
         state = ["--state-dir", str(brokers.folder / "reporter"), "--isolation", "environment"]
@@ -71,7 +71,7 @@ async def small(brokers: Brokers, plan: Plan, nodes: int) -> Figures:
 
 
 async def standard(
-    brokers: Brokers, plan: Plan, nodes: int, queues: list[int], keep: Keep
+    brokers: Brokers, plan: BenchPlan, nodes: int, queues: list[int], keep: Keep
 ) -> Figures:
     async with _session(brokers, uniform(brokers, nodes)) as session:
         figures, driver = await measure(session, plan, say), session.driver
@@ -86,7 +86,7 @@ async def standard(
         return figures
 
 
-async def large(brokers: Brokers, plan: Plan, nodes: int, keep: Keep) -> Figures:
+async def large(brokers: Brokers, plan: BenchPlan, nodes: int, keep: Keep) -> Figures:
     async with _session(brokers, uniform(brokers, nodes)) as session:
         figures, driver = await measure(session, plan, say), session.driver
         keep("large", figures)
@@ -102,7 +102,7 @@ async def large(brokers: Brokers, plan: Plan, nodes: int, keep: Keep) -> Figures
         return figures | {"cold_start": await _cold_start(session, halves)}
 
 
-async def busy(brokers: Brokers, plan: Plan, nodes: int) -> Figures:
+async def busy(brokers: Brokers, plan: BenchPlan, nodes: int) -> Figures:
     """The table's hardest steady load: every heartbeat differs, and leases come and go."""
     workload = uniform(brokers, nodes)
     async with bench_pool(*brokers) as pool:

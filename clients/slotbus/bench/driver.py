@@ -21,7 +21,7 @@ _MESSAGES_PER_WRITE = 1000
 _TTL_S = 86_400
 
 
-class Held(NamedTuple):
+class HeldLease(NamedTuple):
     request_id: str
     token: int
     secret: str
@@ -41,7 +41,7 @@ class Driver:
 
     def __init__(self, bus: Bus, check: Callable[[], None]) -> None:
         """`check` is called while no answer comes, and raises if it knows why."""
-        self.held: list[Held] = []
+        self.held: list[HeldLease] = []
         self.changes: list[Change] = []
         self.granted = self.rejected = self.ended = 0
         self._reader = bus.reader({_PARTITION: 0})
@@ -51,7 +51,7 @@ class Driver:
         self._nonces = itertools.count(secrets.randbits(52))
         self._random = random.Random()
         self._secrets: dict[str, str] = {}
-        self._releasing: dict[str, Held] = {}
+        self._releasing: dict[str, HeldLease] = {}
 
     def requests(self, bodies: Iterator[Outgoing], count: int, wait_s: float = 0) -> list[Envelope]:
         envelopes = []
@@ -125,7 +125,7 @@ class Driver:
         kind = answer["type"]
         request_id = answer["request_id"]
         if kind == "granted" and (secret := self._secrets.pop(request_id, None)):
-            lease = Held(request_id, answer["token"], secret, answer["slots"][0]["node"])
+            lease = HeldLease(request_id, answer["token"], secret, answer["slots"][0]["node"])
             self.held.append(lease)
             self.changes.append(Change(lease.node, lease.token, time_ms))
             self.granted += 1

@@ -11,7 +11,7 @@ from pathlib import Path
 from slotbus.bus import Bus, BusSettings, admin, persistently
 from slotbus.bus.topic_specs import SPECS
 from slotbus.launch.parts import Verbs, service_parts
-from slotbus.launch.supervisor import READY_DEADLINE_S, Part
+from slotbus.launch.supervisor import READY_DEADLINE_S, Component
 from slotbus.runtime.errors import SlotbusError
 from slotbus.runtime.service import ServiceSettings
 from slotbus.runtime.tether import TetheredProcess
@@ -27,13 +27,13 @@ class BenchPool:
         self.bus = bus
         self._log_dir = log_dir
         self._others = {"client": os.getpid()} | ({"kafka": kafka_pid} if kafka_pid else {})
-        self._running: dict[str, tuple[Part, TetheredProcess]] = {}
+        self._running: dict[str, tuple[Component, TetheredProcess]] = {}
 
     @property
     def pids(self) -> dict[str, int]:
         return {name: process.pid for name, (_, process) in self._running.items()} | self._others
 
-    def launch(self, verbs: Verbs) -> Sequence[Part]:
+    def launch(self, verbs: Verbs) -> Sequence[Component]:
         parts = service_parts(verbs, self.bus.settings, ServiceSettings(), self._log_dir)
         self._running |= {part.name: (part, part.launch()) for part in parts}
         return parts

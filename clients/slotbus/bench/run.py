@@ -24,7 +24,7 @@ from slotbus.runtime.service import first_cause
 T = TypeVar("T")
 
 
-class Plan(NamedTuple):
+class BenchPlan(NamedTuple):
     seconds: float = 5
     warm_up_s: float = 20
     rounds: int = 3
@@ -38,7 +38,7 @@ class Brokers(NamedTuple):
 
 
 def run_bench(
-    plan: Plan,
+    plan: BenchPlan,
     kafka: BusSettings | None,
     nodes: Path | int,
     requests: Path | None,
@@ -89,7 +89,7 @@ def run_until_signalled(main: Coroutine[Any, Any, T]) -> T:
         raise first_cause(group) from None
 
 
-async def measure(session: Session, plan: Plan, say: Callable[[str], None]) -> Figures:
+async def measure(session: Session, plan: BenchPlan, say: Callable[[str], None]) -> Figures:
     workload = session.workload
     figures: Figures = {
         "nodes": len(workload.nodes),
@@ -110,7 +110,7 @@ async def measure(session: Session, plan: Plan, say: Callable[[str], None]) -> F
 
 
 async def _on_new_pool(
-    plan: Plan, brokers: Brokers, workload: Workload, say: Callable[[str], None]
+    plan: BenchPlan, brokers: Brokers, workload: Workload, say: Callable[[str], None]
 ) -> Figures:
     async with bench_pool(*brokers) as pool:
         return await measure(await Session.start(pool, workload), plan, say)

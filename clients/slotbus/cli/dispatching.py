@@ -27,7 +27,7 @@ _DESCRIPTORS_PER_RANK = 5
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
     bus: BusSettings
     terms: Terms
     arguments: list[str]

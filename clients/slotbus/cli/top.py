@@ -16,7 +16,7 @@ from rich.live import Live
 from slotbus.bus import Bus, BusSettings
 from slotbus.cli.output import print_json
 from slotbus.cli.top_frame import frame
-from slotbus.gateway.cards import DEFAULT_IDLE_AFTER_S, Card, has_words
+from slotbus.gateway.cards import DEFAULT_IDLE_AFTER_S, CardStatus, has_words
 from slotbus.gateway.live_pool import LivePool
 from slotbus.gateway.queue_reasons import QueueReasons
 from slotbus.gateway.summary import summary_of
@@ -45,7 +45,9 @@ async def run_top(settings: BusSettings, options: TopOptions) -> None:
             await _show_live(pool, options, console)
 
 
-def _look(pool: LivePool, reasons: QueueReasons, query: str) -> tuple[dict[str, Any], list[Card]]:
+def _look(
+    pool: LivePool, reasons: QueueReasons, query: str
+) -> tuple[dict[str, Any], list[CardStatus]]:
     reasons.refresh()
     cards = [
         card

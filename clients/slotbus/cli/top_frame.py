@@ -9,7 +9,7 @@ from rich.text import Text
 
 from slotbus.cli.looking import duration, local_time
 from slotbus.cli.output import printable
-from slotbus.gateway.cards import CARD_STATES, Card, Holder
+from slotbus.gateway.cards import CARD_STATES, CardStatus, Holder
 
 _STYLES = {
     "free": "green",
@@ -31,7 +31,7 @@ Cell = tuple[str, str]
 
 def frame(
     summary: Mapping[str, Any],
-    cards: Sequence[Card],
+    cards: Sequence[CardStatus],
     *,
     by_model: bool | None,
     height: int | None = None,
@@ -74,7 +74,7 @@ def _heading(summary: Mapping[str, Any]) -> list[Text]:
     ]
 
 
-def _card_lines(cards: Sequence[Card], room: int) -> list[Text]:
+def _card_lines(cards: Sequence[CardStatus], room: int) -> list[Text]:
     shown = cards if len(cards) <= room else cards[: room - 1]
     headers = ("NODE", "GPU", "MODEL", "STATE", "TEMP", "LOAD", "MEMORY MiB", "HELD BY")
     lines = _table(headers, [_card_cells(card) for card in shown], numeric=range(4, 7))
@@ -84,7 +84,7 @@ def _card_lines(cards: Sequence[Card], room: int) -> list[Text]:
     return lines
 
 
-def _card_cells(card: Card) -> list[Cell]:
+def _card_cells(card: CardStatus) -> list[Cell]:
     device = card.device
     usage = card.usage
     has_own_index = device.index is not None and device.kind != "mig"
@@ -112,8 +112,8 @@ def _holder(holder: Holder) -> str:
     return f"{holder.request_id} ({facts})" if facts else holder.request_id
 
 
-def _model_lines(cards: Sequence[Card]) -> list[Text]:
-    by_model: dict[str, list[Card]] = {}
+def _model_lines(cards: Sequence[CardStatus]) -> list[Text]:
+    by_model: dict[str, list[CardStatus]] = {}
     for card in cards:
         by_model.setdefault(card.device.model or "-", []).append(card)
     rows = []

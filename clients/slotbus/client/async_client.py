@@ -7,14 +7,14 @@ from typing import NoReturn, Self, TypedDict, Unpack
 
 from slotbus.bus import Bus, BusSettings
 from slotbus.client.channel import Channel
-from slotbus.client.claim import Claim, OnQueued, State
 from slotbus.client.errors import InvalidError, NoAnswerError
 from slotbus.client.identity import ClientSettings, Identity
-from slotbus.client.keeper import Keeper
 from slotbus.client.lease import AsyncLease
+from slotbus.client.renewer import LeaseRenewer
 from slotbus.client.residence import move_in
 from slotbus.client.slot_table import Node, Totals, read_nodes, totals_of
 from slotbus.client.terms import Terms, build, request_fields
+from slotbus.client.tracker import OnQueued, RequestTracker, State
 from slotbus.messages import (
     Answer,
     Configure,
@@ -80,7 +80,7 @@ class AsyncClient:
         self._bus = Bus(self.settings)
         self._channel: Channel | None = None
         self._connecting = asyncio.Lock()
-        self._kept: set[Keeper] = set()
+        self._renewers: set[LeaseRenewer] = set()
         self._is_closed = False
 
     async def __aenter__(self) -> Self:
@@ -97,8 +97,8 @@ class AsyncClient:
     async def close(self, wait_s: float = 4.0) -> None:
         """Release the leases that are still held, and wait up to `wait_s` for the answers."""
         self._is_closed = True
-        for keeper in tuple(self._kept):
-            keeper.release()
+        for renewer in tuple(self._renewers):
+            renewer.release()
         channel = self._channel
         self._channel = None
         try:
@@ -126,38 +126,38 @@ class AsyncClient:
             prefix = self.settings.prefix
             return await move_in(prefix, terms, lambda t: self.acquire(on_queued=on_queued, **t))
         channel = await self._connected()
-        keeper = Keeper(channel, self._request(channel, terms), self._kept)
+        renewer = LeaseRenewer(channel, self._request(channel, terms), self._renewers)
         try:
-            grant = await keeper.acquire(on_queued, is_new=terms.get("request_id") is None)
+            grant = await renewer.acquire(on_queued, is_new=terms.get("request_id") is None)
         except InvalidError:
-            keeper.drop()
+            renewer.drop()
             raise
         except BaseException:
-            keeper.release()
+            renewer.release()
             raise
-        return AsyncLease(keeper, grant)
+        return AsyncLease(renewer, grant)
 
     async def request(
         self, *, wait: bool = True, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
     ) -> State:
         """Ask, and leave renewing to the caller. With `wait=False` the answer may be `queued`."""
         channel = await self._connected()
-        claim = Claim(channel, self._request(channel, terms))
-        request_id = claim.request.request_id
+        tracker = RequestTracker(channel, self._request(channel, terms))
+        request_id = tracker.request.request_id
         is_new = terms.get("request_id") is None
-        channel.watch(request_id, claim.hear)
+        channel.watch(request_id, tracker.hear)
         try:
-            return await (claim.settle(on_queued) if wait else claim.ask())
+            return await (tracker.settle(on_queued) if wait else tracker.ask())
         except InvalidError:
             raise
         except BaseException as error:
             # Before its first answer, a caller's own id may name a lease that is already in use.
-            is_ours = is_new or claim.state is not None
+            is_ours = is_new or tracker.state is not None
             if is_new or not isinstance(error, NoAnswerError):
-                channel.run_errand(claim.take_back(also_if_granted=is_ours))
+                channel.run_errand(tracker.take_back(also_if_granted=is_ours))
             raise
         finally:
-            channel.unwatch(request_id, claim.hear)
+            channel.unwatch(request_id, tracker.hear)
 
     async def dry_run(self, **terms: Unpack[Terms]) -> Explained:
         """Where the request would start now, or why it would not. Changes nothing."""

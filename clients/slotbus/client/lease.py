@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Self
 
 from slotbus.client.errors import LeaseLostError
-from slotbus.client.keeper import Keeper, LeaseState
+from slotbus.client.renewer import LeaseRenewer, LeaseState
 from slotbus.messages import Ended, Error, Granted, GrantedDevice, GrantedSlot, Notice, Rejected
 
 _RELEASE_WAIT_S = 5.0
@@ -15,12 +15,12 @@ _RELEASE_WAIT_S = 5.0
 class BaseLease:
     """What `Lease` and `AsyncLease` share. None of it blocks."""
 
-    def __init__(self, keeper: Keeper, grant: Granted) -> None:
+    def __init__(self, renewer: LeaseRenewer, grant: Granted) -> None:
         self.grant = grant
         self.request_id: str = grant.request_id
         self.token: int = grant.token
         self.slots: list[GrantedSlot] = grant.slots
-        self._keeper = keeper
+        self._renewer = renewer
 
     @property
     def node(self) -> str:
@@ -33,35 +33,35 @@ class BaseLease:
 
     @property
     def env(self) -> dict[str, str]:
-        resident = self._keeper.resident
+        resident = self._renewer.resident
         return resident.env if resident else self.slots[0].env
 
     @property
     def state(self) -> LeaseState:
         """`unconfirmed` has gone a TTL without an answer; the next makes it `held` or `lost`."""
-        return self._keeper.state
+        return self._renewer.state
 
     @property
     def lost(self) -> bool:
-        return self._keeper.ending is not None
+        return self._renewer.ending is not None
 
     @property
     def ending(self) -> Ended | Rejected | Error | None:
         """The answer that said the lease was lost."""
-        return self._keeper.ending
+        return self._renewer.ending
 
     @property
     def notices(self) -> tuple[Notice, ...]:
-        return self._keeper.notices
+        return self._renewer.notices
 
     def check(self) -> None:
         """Raise LeaseLostError if the lease is lost."""
-        if ending := self._keeper.ending:
+        if ending := self._renewer.ending:
             raise LeaseLostError(ending)
 
     def on_change(self, callback: Callable[[Self], None]) -> None:
         """Call this on the client's loop at each notice, loss, silence or recovery."""
-        self._keeper.on_change = lambda: callback(self)
+        self._renewer.on_change = lambda: callback(self)
         if self.notices or self.state != "held":
             callback(self)
 
@@ -72,18 +72,18 @@ class BaseLease:
 class AsyncLease(BaseLease):
     async def release(self) -> None:
         """In an outage this returns after 5 s, and the client goes on trying while it is open."""
-        if release := self._keeper.release():
+        if release := self._renewer.release():
             await asyncio.wait([release], timeout=_RELEASE_WAIT_S)
 
     def disown(self) -> None:
         """Stop renewing and never release, for a lease that another process looks after."""
-        self._keeper.drop()
+        self._renewer.drop()
 
     async def wait_lost(self, timeout_s: float | None = None) -> bool:
         """Wait until the lease is lost or released, or the time is up. True if it is lost."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                await self._keeper.over.wait()
+                await self._renewer.over.wait()
         return self.lost
 
     async def __aenter__(self) -> Self:

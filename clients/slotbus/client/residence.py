@@ -45,11 +45,11 @@ async def move_in(
     except BaseException:
         vacancy.release()
         if lease:
-            lease._keeper.release()
+            lease._renewer.release()
         raise
     if caveat := reporter.welcome.caveat:
         log.warning("not confined: only environment variables hide other GPUs, as %s", caveat)
-    lease._keeper.resident = Residence(lease.request_id, attached, vacancy)
+    lease._renewer.resident = Residence(lease.request_id, attached, vacancy)
     return lease
 
 

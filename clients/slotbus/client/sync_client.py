@@ -12,9 +12,9 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from slotbus.bus import BusSettings
 from slotbus.client.async_client import DEFAULT_TIMEOUT_S, AsyncClient
-from slotbus.client.claim import OnQueued
 from slotbus.client.lease import AsyncLease, BaseLease
 from slotbus.client.terms import Terms
+from slotbus.client.tracker import OnQueued
 from slotbus.runtime.errors import SlotbusError
 
 P = ParamSpec("P")
@@ -74,7 +74,7 @@ class _Background:
 
 class Lease(BaseLease):
     def __init__(self, lease: AsyncLease, background: _Background) -> None:
-        super().__init__(lease._keeper, lease.grant)
+        super().__init__(lease._renewer, lease.grant)
         self._lease = lease
         self._background = background
 

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from slotbus.client import AsyncClient, Terms
-from slotbus.client.claim import OnQueued
 from slotbus.client.local import LocalReporter
+from slotbus.client.tracker import OnQueued
 from slotbus.jobs.command import ENDING_SIGNALS
 from slotbus.jobs.log_files import note_places
 from slotbus.jobs.machines import Addresses, Machines

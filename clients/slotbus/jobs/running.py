@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from slotbus.client import AsyncClient, AsyncLease, Terms
-from slotbus.client.claim import OnQueued
 from slotbus.client.local import Attached, LocalReporter, RefusedError, TakenError
+from slotbus.client.tracker import OnQueued
 from slotbus.jobs.command import Command
 from slotbus.messages.local import Told
 

@@ -10,7 +10,7 @@ from slotbus.runtime.errors import ConfigError, SlotbusError
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ProbeResult:
     """The devices last seen; with a failure, their state is `unknown`."""
 
     readings: tuple[Reading, ...] = ()
@@ -36,7 +36,7 @@ class Probe:
         self._stopped = threading.Event()
         self._answered = threading.Event()
         self._deadline: float | None = None
-        self._outcome = Outcome()
+        self._outcome = ProbeResult()
 
     def start(self) -> None:
         self._deadline = time.monotonic() + self._timeout_s
@@ -52,7 +52,7 @@ class Probe:
         deadline = self._deadline
         return self._timeout_s if deadline is None else deadline - time.monotonic()
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> ProbeResult:
         if self.seconds_until_late() > 0:
             return self._outcome
         return _failed(self._outcome, f"the driver has not answered for {self._timeout_s:g} s")
@@ -67,11 +67,11 @@ class Probe:
             if self._stopped.wait(self._interval_s):
                 return
 
-    def _next_outcome(self) -> Outcome:
+    def _next_outcome(self) -> ProbeResult:
         try:
-            return Outcome(_with_vanished(self._look(), self._outcome.readings))
+            return ProbeResult(_with_vanished(self._look(), self._outcome.readings))
         except BlindError as error:
-            return _failed(Outcome(self._outcome.readings or tuple(error.readings)), str(error))
+            return _failed(ProbeResult(self._outcome.readings or tuple(error.readings)), str(error))
         except SlotbusError as error:
             failed = _failed(self._outcome, str(error))
             return replace(failed, is_config_error=isinstance(error, ConfigError))
@@ -79,8 +79,8 @@ class Probe:
             return _failed(self._outcome, f"{type(error).__name__}: {error}")
 
 
-def _failed(before: Outcome, cause: str) -> Outcome:
-    return Outcome(tuple(one.unseen("unknown", cause) for one in before.readings), cause)
+def _failed(before: ProbeResult, cause: str) -> ProbeResult:
+    return ProbeResult(tuple(one.unseen("unknown", cause) for one in before.readings), cause)
 
 
 def _with_vanished(now: list[Reading], before: tuple[Reading, ...]) -> tuple[Reading, ...]:

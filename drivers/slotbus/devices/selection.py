@@ -9,7 +9,7 @@ from slotbus.runtime.errors import ConfigError
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedDevice:
     """One item of a `devices` list: a UUID, an index, or YARN's index:minor."""
 
     name: str
@@ -24,7 +24,7 @@ class Rules:
     resource: str
     amount: int | None = None
     origin: str = "settings"
-    listed: Sequence[Listed] | None = None
+    listed: Sequence[ListedDevice] | None = None
     models: Sequence[str] = ()
     environment: Mapping[str, str] = field(default_factory=dict)
 
@@ -46,16 +46,16 @@ class Selection:
             self.left_out.append(f"left out {', '.join(map(_label, dropped))}: {why}")
 
 
-def parse_device_list(text: str, origin: str) -> list[Listed] | None:
+def parse_device_list(text: str, origin: str) -> list[ListedDevice] | None:
     """None for `auto`."""
     if text.strip().lower() == "auto":
         return None
-    listed: list[Listed] = []
+    listed: list[ListedDevice] = []
     for part in filter(None, (part.strip() for part in text.split(","))):
         match = re.fullmatch(r"(\d{1,6})(?:\s*:\s*(\d{1,6}))?|([A-Za-z/][\w./:-]{0,120})", part)
         if not match:
             raise ConfigError(f"{origin}: {part!r} is not an index, index:minor or a UUID")
-        item = Listed(match[3] or str(int(match[1])), int(match[2]) if match[2] else None)
+        item = ListedDevice(match[3] or str(int(match[1])), int(match[2]) if match[2] else None)
         for other in listed:
             if other.name == item.name or (item.minor is not None and other.minor == item.minor):
                 raise ConfigError(f"{origin}: {other} and {item} name the same card")

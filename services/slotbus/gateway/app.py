@@ -17,11 +17,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from slotbus.bus import BusError, BusSettings
 from slotbus.gateway import flink_api, read_api, schemas
-from slotbus.gateway.desk import Desk
+from slotbus.gateway.allocator_proxy import AllocatorProxy
 from slotbus.gateway.guard import SECURITY_HEADERS, Guard
 from slotbus.gateway.history_api import history_router
+from slotbus.gateway.monitor import PoolMonitor
 from slotbus.gateway.responses import ApiError
-from slotbus.gateway.watch import Watch
 from slotbus.gateway.write_api import write_router
 from slotbus.runtime.errors import SlotbusError
 from slotbus.runtime.vitals import Vitals
@@ -30,7 +30,9 @@ STATIC = Path(__file__).parent / "static"
 API = "/api/v1"
 
 
-def build_app(watch: Watch, desk: Desk, bus: BusSettings, guard: Guard, vitals: Vitals) -> ASGIApp:
+def build_app(
+    monitor: PoolMonitor, proxy: AllocatorProxy, bus: BusSettings, guard: Guard, vitals: Vitals
+) -> ASGIApp:
     app = FastAPI(
         title="Slotbus gateway",
         version=version("slotbus"),
@@ -39,8 +41,8 @@ def build_app(watch: Watch, desk: Desk, bus: BusSettings, guard: Guard, vitals: 
         redoc_url=None,
         responses={"4XX": {"model": schemas.Problem, "description": "Refused, with no effect"}},
     )
-    app.state.watch = watch
-    for router in (read_api.router, history_router(bus), write_router(desk)):
+    app.state.monitor = monitor
+    for router in (read_api.router, history_router(bus), write_router(proxy)):
         app.include_router(router, prefix=API)
     app.include_router(flink_api.router)
     _add_pages(app, vitals)

@@ -30,7 +30,7 @@ class Holder(NamedTuple):
     granted_at: float | None  # None once the lease has ended, and only its processes are left
 
 
-class Card(NamedTuple):
+class CardStatus(NamedTuple):
     node: str
     device: Device
     usage: DeviceUsage
@@ -75,10 +75,10 @@ class Tally(NamedTuple):
 class NodeCards:
     row: NodeRow
     state: NodeState
-    cards: tuple[Card, ...]
+    cards: tuple[CardStatus, ...]
 
     @cached_property
-    def gpus(self) -> list[Card]:
+    def gpus(self) -> list[CardStatus]:
         return [card for card in self.cards if card.device.resource == GPU]
 
     @cached_property
@@ -111,7 +111,7 @@ class NodeCards:
     def search_text(self) -> str:
         return searchable(*self._own_words(), *(w for card in self.cards for w in card.words()))
 
-    def search_text_of(self, card: Card) -> str:
+    def search_text_of(self, card: CardStatus) -> str:
         return searchable(*self._own_words(), *card.words())
 
     def _own_words(self) -> list[str]:
@@ -148,7 +148,7 @@ def node_cards(
             and all((holder.granted_at or 0) <= idle_before for holder in held_by)
         )
         verdict = _out_of_service(node, state, device) or _in_service(held_by, booked, is_idle)
-        cards.append(Card(row.node, device, usage, *verdict, booked, held_by))
+        cards.append(CardStatus(row.node, device, usage, *verdict, booked, held_by))
     return NodeCards(row, state, tuple(cards))
 
 

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from fastapi import APIRouter
 
 from slotbus.gateway.cards import NodeCards
-from slotbus.gateway.read_api import Watching
+from slotbus.gateway.read_api import Monitor
 from slotbus.gateway.responses import Json
 from slotbus.resources import ResourceProfile
 
@@ -16,11 +16,11 @@ _MIB = 1024 * 1024
 
 
 @router.get("/taskmanagers")
-async def taskmanagers(watch: Watching) -> Json:
+async def taskmanagers(monitor: Monitor) -> Json:
     """Each node that is heard, as a TaskManager. GPUs are under `extendedResources`."""
-    heard = (node for node in watch.pool.nodes() if node.row.is_heard)
+    heard = (node for node in monitor.pool.nodes() if node.row.is_heard)
     managers = [
-        _task_manager(node, watch.pool.name, watch.heartbeats.last_heard(node.row))
+        _task_manager(node, monitor.pool.name, monitor.heartbeats.last_heard(node.row))
         for node in heard
     ]
     return Json({"taskmanagers": managers})

@@ -23,7 +23,7 @@ _PROBES = ("/healthz", "/readyz")
 _PAGES = ("/", "/docs", "/openapi.json")
 
 
-class Refusal(NamedTuple):
+class HttpRefusal(NamedTuple):
     status: int
     reason: str
     detail: str
@@ -40,28 +40,28 @@ class Guard:
         """A name means a proxy, which brings other machines' requests to loopback."""
         return not self.is_loopback or bool(self.allowed_hosts)
 
-    def refusal(self, method: str, path: str, headers: Mapping[str, str]) -> Refusal | None:
+    def refusal(self, method: str, path: str, headers: Mapping[str, str]) -> HttpRefusal | None:
         is_read = method in ("GET", "HEAD")
         if is_read and path in _PROBES:
             return None
         if not self._knows(host_name(headers.get("host", ""))):
             detail = "the gateway does not go by this name; add it with --allow-host"
-            return Refusal(403, "unknown_host", detail)
+            return HttpRefusal(403, "unknown_host", detail)
         if is_read and (path in _PAGES or path.startswith("/static/")):
             return None
         if self._is_cross_site(headers):
-            return Refusal(403, "cross_site", "another site's page may not use this gateway")
+            return HttpRefusal(403, "cross_site", "another site's page may not use this gateway")
         if is_read and not self.reads_need_token:
             return None
         if self.token is None:
             detail = "this gateway only reads; start it with SLOTBUS_TOKEN or --token-file"
-            return Refusal(403, "read_only", detail)
+            return HttpRefusal(403, "read_only", detail)
         scheme, _, given = headers.get("authorization", "").partition(" ")
         is_right = hmac.compare_digest(given.strip().encode(), self.token.encode())
         if scheme.lower() == "bearer" and is_right:
             return None
         detail = "send the gateway's token as `Authorization: Bearer TOKEN`"
-        return Refusal(401, "unauthorized", detail)
+        return HttpRefusal(401, "unauthorized", detail)
 
     def _knows(self, name: str) -> bool:
         """DNS rebinding needs a name that the attacker owns, and gains nothing without a token."""

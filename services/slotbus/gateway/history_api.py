@@ -25,7 +25,7 @@ def history_router(settings: BusSettings) -> APIRouter:
     router = APIRouter(tags=["Look"])
     one_at_a_time = asyncio.Lock()
 
-    @router.get("/history", response_model=schemas.History)
+    @router.get("/history", response_model=schemas.HistoryView)
     async def history(
         paging: Paging,
         since: Moment = None,

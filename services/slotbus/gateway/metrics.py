@@ -7,7 +7,7 @@ from typing import Any
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from slotbus.gateway.watch import Watch
+from slotbus.gateway.monitor import PoolMonitor
 from slotbus.resources import SIZE_FIELDS, UNIT
 
 # Users choose these names, so each would otherwise be a series for anyone who can ask.
@@ -16,18 +16,18 @@ _MOST_SILENT_NODES = 100
 
 
 class PoolMetrics(Collector):
-    def __init__(self, watch: Watch) -> None:
-        self._watch = watch
+    def __init__(self, monitor: PoolMonitor) -> None:
+        self._monitor = monitor
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        summary = self._watch.summary()
+        summary = self._monitor.summary()
         yield from _from_summary(summary)
         yield from self._resources()
         yield from self._heartbeats(summary["now"])
         yield from self._tenants()
 
     def _resources(self) -> Iterator[GaugeMetricFamily]:
-        pool = self._watch.pool
+        pool = self._monitor.pool
         total: Counter[str] = Counter()
         booked: Counter[str] = Counter()
         for row in pool.rows.values():
@@ -42,8 +42,8 @@ class PoolMetrics(Collector):
         yield _family("resources", "Over all nodes; sizes in bytes", amounts, "resource", "kind")
 
     def _heartbeats(self, now: float) -> Iterator[GaugeMetricFamily]:
-        rows = self._watch.pool.rows
-        last_heard = self._watch.heartbeats.last_heard
+        rows = self._monitor.pool.rows
+        last_heard = self._monitor.heartbeats.last_heard
         ages = {
             name: max(0.0, now - last_heard(row))
             for name, row in rows.items()
@@ -56,7 +56,7 @@ class PoolMetrics(Collector):
         yield _family("node_silent_seconds", "Only for silent nodes", by_node, "node")
 
     def _tenants(self) -> Iterator[GaugeMetricFamily]:
-        state = self._watch.pool.mirror.state
+        state = self._monitor.pool.mirror.state
         tenants = state.tenants
         known = {*tenants.quotas, *tenants.usage, *(x.terms.tenant for x in state.line.table.lanes)}
         names = sorted(known, key=lambda t: (t not in tenants.quotas, t or ""))[:_MOST_TENANTS]

@@ -10,10 +10,10 @@ from slotbus.client.slot_table import Node, node_json
 from slotbus.core.leases import Lease, Vacating
 from slotbus.core.terms import Terms
 from slotbus.gateway import schemas
-from slotbus.gateway.cards import Card, CardState, NodeCards, NodeState, has_words, searchable
+from slotbus.gateway.cards import CardState, CardStatus, NodeCards, NodeState, has_words, searchable
+from slotbus.gateway.monitor import PoolMonitor
 from slotbus.gateway.responses import ApiError, Json, Paging
 from slotbus.gateway.summary import KEPT_S
-from slotbus.gateway.watch import Watch
 from slotbus.ledger import views
 
 router = APIRouter(tags=["Look"])
@@ -28,43 +28,43 @@ class _AnyText(PathConvertor):
 register_url_convertor("text", _AnyText())
 
 
-async def _watch(request: Request) -> Watch:
-    watch: Watch = request.app.state.watch
-    return watch
+async def _monitor(request: Request) -> PoolMonitor:
+    monitor: PoolMonitor = request.app.state.monitor
+    return monitor
 
 
-Watching = Annotated[Watch, Depends(_watch)]
+Monitor = Annotated[PoolMonitor, Depends(_monitor)]
 Search = Annotated[str, Query(max_length=1024, description="Words that must all be found")]
 Only = Annotated[str | None, Query(description="Only those with exactly this")]
 CardStates = Annotated[list[CardState] | None, Query(description="May be repeated")]
 
 
-@router.get("/pool", response_model=schemas.Summary)
-async def pool(watch: Watching) -> Json:
+@router.get("/pool", response_model=schemas.SummaryView)
+async def pool(monitor: Monitor) -> Json:
     """The pool in a few numbers, and whether they are current."""
-    return Json(watch.summary())
+    return Json(monitor.summary())
 
 
-@router.get("/nodes", response_model=schemas.Page[schemas.Node])
+@router.get("/nodes", response_model=schemas.Page[schemas.NodeView])
 async def nodes(
-    watch: Watching, paging: Paging, q: Search = "", state: NodeState | None = None
+    monitor: Monitor, paging: Paging, q: Search = "", state: NodeState | None = None
 ) -> Json:
     """The slot table, by name."""
-    found = [node for node in _nodes_with(watch, q) if state in (None, node.state)]
-    return Json(paging.page(found, partial(_node_view, watch)))
+    found = [node for node in _nodes_with(monitor, q) if state in (None, node.state)]
+    return Json(paging.page(found, partial(_node_view, monitor)))
 
 
-@router.get("/nodes/{name:text}", response_model=schemas.Node)
-async def node(watch: Watching, name: str) -> Json:
+@router.get("/nodes/{name:text}", response_model=schemas.NodeView)
+async def node(monitor: Monitor, name: str) -> Json:
     """One node."""
-    if (found := watch.pool.node(name)) is None:
+    if (found := monitor.pool.node(name)) is None:
         raise ApiError(404, "unknown_node", f"the pool has no node {name!r}")
-    return Json(_node_view(watch, found))
+    return Json(_node_view(monitor, found))
 
 
-@router.get("/devices", response_model=schemas.Page[schemas.Device])
+@router.get("/devices", response_model=schemas.Page[schemas.DeviceView])
 async def devices(
-    watch: Watching,
+    monitor: Monitor,
     paging: Paging,
     q: Search = "",
     state: CardStates = None,
@@ -72,7 +72,7 @@ async def devices(
     request_id: Only = None,
 ) -> Json:
     """Every card and other device, with its holders and its load."""
-    among = _nodes_with(watch, q) if node is None else filter(None, [watch.pool.node(node)])
+    among = _nodes_with(monitor, q) if node is None else filter(None, [monitor.pool.node(node)])
     found = [
         card
         for machine in among
@@ -80,14 +80,14 @@ async def devices(
         if _is_found(machine, card, q, state)
         and (request_id is None or any(h.request_id == request_id for h in card.holders))
     ]
-    return Json(paging.page(found, Card.to_json))
+    return Json(paging.page(found, CardStatus.to_json))
 
 
-@router.get("/map", response_model=schemas.Map)
-async def gpu_map(watch: Watching, q: Search = "", state: CardStates = None) -> Json:
+@router.get("/map", response_model=schemas.MapView)
+async def gpu_map(monitor: Monitor, q: Search = "", state: CardStates = None) -> Json:
     """The state of every GPU in one answer, for the nodes with a card that is found."""
     shown = []
-    for machine in _nodes_with(watch, q):
+    for machine in _nodes_with(monitor, q):
         cards = [
             (card.state, card.booked, _is_found(machine, card, q, state), card.usage.utilization)
             for card in machine.gpus
@@ -98,9 +98,9 @@ async def gpu_map(watch: Watching, q: Search = "", state: CardStates = None) -> 
     return Json({"nodes": shown})
 
 
-@router.get("/leases", response_model=schemas.Page[schemas.Lease])
+@router.get("/leases", response_model=schemas.Page[schemas.LeaseView])
 async def leases(
-    watch: Watching,
+    monitor: Monitor,
     paging: Paging,
     q: Search = "",
     tenant: Only = None,
@@ -108,7 +108,7 @@ async def leases(
     node: Only = None,
 ) -> Json:
     """Who holds what, oldest first. An `ending` lease is held until its processes are gone."""
-    state = watch.pool.mirror.state
+    state = monitor.pool.mirror.state
     held: list[tuple[int, Lease | Vacating]] = [(x.token, x) for x in state.leases.values()]
     held += [(token, ended) for (token, _), ended in state.vacating.items()]
 
@@ -121,24 +121,24 @@ async def leases(
 
     if q or (tenant, owner, node) != (None, None, None):
         held = [pair for pair in held if is_wanted(pair[1])]
-    return Json(paging.page(held, lambda pair: _lease_view(watch, *pair)))
+    return Json(paging.page(held, lambda pair: _lease_view(monitor, *pair)))
 
 
-@router.get("/leases/{request_id:text}", response_model=schemas.Lease)
-async def lease(watch: Watching, request_id: str) -> Json:
+@router.get("/leases/{request_id:text}", response_model=schemas.LeaseView)
+async def lease(monitor: Monitor, request_id: str) -> Json:
     """One lease that is held now."""
-    state = watch.pool.mirror.state
+    state = monitor.pool.mirror.state
     if found := state.leases.get(request_id):
-        return Json(_lease_view(watch, found.token, found))
+        return Json(_lease_view(monitor, found.token, found))
     for (token, _), ended in state.vacating.items():
         if ended.id == request_id:
-            return Json(_lease_view(watch, token, ended))
+            return Json(_lease_view(monitor, token, ended))
     raise ApiError(404, "not_held", f"no lease {request_id!r} is held now")
 
 
-@router.get("/queue", response_model=schemas.Page[schemas.Waiting])
+@router.get("/queue", response_model=schemas.Page[schemas.WaitingView])
 async def queue(
-    watch: Watching,
+    monitor: Monitor,
     paging: Paging,
     q: Search = "",
     tenant: Only = None,
@@ -146,19 +146,19 @@ async def queue(
     reason: Only = None,
 ) -> Json:
     """The requests that wait, by priority and then arrival, each with its present reason."""
-    mirror = watch.pool.mirror
+    mirror = monitor.pool.mirror
     found = views.in_queue_order(mirror)
     if q or (tenant, owner) != (None, None):
         found = [w for w in found if _is_of(w.terms, tenant, owner, q, w.id)]
     if reason is not None:
-        found = [waiting for waiting in found if watch.reasons.of(waiting) == reason]
+        found = [waiting for waiting in found if monitor.reasons.of(waiting) == reason]
     return Json(paging.page(found, partial(views.waiting_view, mirror)))
 
 
-@router.get("/explain/{request_id:text}", response_model=schemas.Explanation)
-async def explain(watch: Watching, request_id: str) -> Json:
+@router.get("/explain/{request_id:text}", response_model=schemas.ExplanationView)
+async def explain(monitor: Monitor, request_id: str) -> Json:
     """Why a request waits and what would help; for any other, its present state."""
-    mirror = watch.pool.mirror
+    mirror = monitor.pool.mirror
     if (view := views.explain_view(mirror, request_id)) is None:
         detail = f"no request has the id {request_id!r}, or it ended long ago"
         raise ApiError(404, "unknown_request", detail)
@@ -167,24 +167,28 @@ async def explain(watch: Watching, request_id: str) -> Json:
     return Json(view)
 
 
-@router.get("/tenants", response_model=schemas.Page[schemas.Tenant])
-async def tenants(watch: Watching, paging: Paging, q: Search = "") -> Json:
+@router.get("/tenants", response_model=schemas.Page[schemas.TenantView])
+async def tenants(monitor: Monitor, paging: Paging, q: Search = "") -> Json:
     """Each tenant that has a quota, holds something or waits."""
-    every = views.tenant_views(watch.pool.mirror)
+    every = views.tenant_views(monitor.pool.mirror)
     return Json(paging.page([t for t in every if has_words(searchable(t["tenant"]), q)], dict))
 
 
-@router.get("/series", response_model=schemas.Series)
-async def series(watch: Watching, window_s: Annotated[float, Query(gt=0, le=KEPT_S)] = 900) -> Json:
+@router.get("/series", response_model=schemas.SeriesView)
+async def series(
+    monitor: Monitor, window_s: Annotated[float, Query(gt=0, le=KEPT_S)] = 900
+) -> Json:
     """GPUs booked and used over time. Kept in memory, from this gateway's start."""
-    return Json(watch.series.view(watch.pool.now, window_s))
+    return Json(monitor.series.view(monitor.pool.now, window_s))
 
 
-def _nodes_with(watch: Watch, query: str) -> list[NodeCards]:
-    return [n for n in watch.pool.nodes() if not query or has_words(n.search_text, query)]
+def _nodes_with(monitor: PoolMonitor, query: str) -> list[NodeCards]:
+    return [n for n in monitor.pool.nodes() if not query or has_words(n.search_text, query)]
 
 
-def _is_found(machine: NodeCards, card: Card, query: str, states: list[CardState] | None) -> bool:
+def _is_found(
+    machine: NodeCards, card: CardStatus, query: str, states: list[CardState] | None
+) -> bool:
     if states and card.state not in states:
         return False
     return not query or has_words(machine.search_text_of(card), query)
@@ -198,13 +202,13 @@ def _is_of(terms: Terms, tenant: str | None, owner: str | None, query: str, *wor
     )
 
 
-def _node_view(watch: Watch, found: NodeCards) -> dict[str, Any]:
+def _node_view(monitor: PoolMonitor, found: NodeCards) -> dict[str, Any]:
     row = found.row
     view = node_json(Node(row.node, found.state, row.total, row.allocated, row.free, row))
-    return view | {"heard_at": round(watch.heartbeats.last_heard(row), 3)}
+    return view | {"heard_at": round(monitor.heartbeats.last_heard(row), 3)}
 
 
-def _lease_view(watch: Watch, token: int, held: Lease | Vacating) -> dict[str, Any]:
+def _lease_view(monitor: PoolMonitor, token: int, held: Lease | Vacating) -> dict[str, Any]:
     if isinstance(held, Vacating):
         return views.vacating_view(token, held)
-    return views.lease_view(held, watch.pool.now, watch.pool.usage)
+    return views.lease_view(held, monitor.pool.now, monitor.pool.usage)

@@ -5,8 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 from pydantic import BaseModel, Field
 
 from slotbus.gateway.cards import CardState, NodeState
-from slotbus.messages import Device as ReportedDevice
-from slotbus.messages import DeviceUsage
+from slotbus.messages import Device, DeviceUsage
 
 T = TypeVar("T")
 Amounts = dict[str, int | str]
@@ -32,13 +31,13 @@ class Gpus(BaseModel):
     measured: int = Field(description="Cards that report utilisation")
 
 
-class Model(BaseModel):
+class ModelView(BaseModel):
     model: str
     gpus: Gpus
     cards: dict[CardState, int]
 
 
-class Summary(BaseModel):
+class SummaryView(BaseModel):
     pool: str
     now: float = Field(description="The broker's time, in seconds since 1970")
     leader: str | None
@@ -48,7 +47,7 @@ class Summary(BaseModel):
     nodes: dict[NodeState, int]
     gpus: Gpus
     cards: dict[CardState, int]
-    models: list[Model]
+    models: list[ModelView]
     fragmentation: dict[Literal["card", "node"], float]
     largest_free: int = Field(description="The most free cards on one node")
     idle_after_s: float
@@ -58,7 +57,7 @@ class Summary(BaseModel):
     longest_wait_s: float
 
 
-class Node(BaseModel):
+class NodeView(BaseModel):
     node: str
     state: NodeState
     total: Amounts
@@ -66,14 +65,14 @@ class Node(BaseModel):
     free: Amounts
     leases: int
     heard_at: float
-    devices: list[ReportedDevice]
+    devices: list[Device]
     attributes: dict[str, str]
     isolation: str
     problems: list[str]
     conflict: str | None
 
 
-class Holder(BaseModel):
+class HolderView(BaseModel):
     request_id: str
     tenant: str | None
     owner: str | None
@@ -81,7 +80,7 @@ class Holder(BaseModel):
     granted_at: float | None
 
 
-class Device(DeviceUsage):
+class DeviceView(DeviceUsage):
     node: str
     id: str
     resource: str
@@ -92,7 +91,7 @@ class Device(DeviceUsage):
     state: CardState
     detail: str
     booked: float = Field(description="From 0 to 1")
-    holders: list[Holder]
+    holders: list[HolderView]
 
 
 class MapNode(BaseModel):
@@ -104,17 +103,17 @@ class MapNode(BaseModel):
     )
 
 
-class Map(BaseModel):
+class MapView(BaseModel):
     nodes: list[MapNode]
 
 
-class Slot(BaseModel):
+class SlotView(BaseModel):
     node: str
     profile: Amounts
     devices: list[dict[str, Any]]
 
 
-class _Asked(BaseModel):
+class _TermsView(BaseModel):
     request_id: str
     tenant: str | None
     owner: str | None
@@ -125,10 +124,10 @@ class _Asked(BaseModel):
     ttl_s: float
 
 
-class Lease(_Asked):
+class LeaseView(_TermsView):
     state: Literal["granted", "attached", "ending"]
     token: int
-    slots: list[Slot]
+    slots: list[SlotView]
     granted_at: float | None
     age_s: float | None
     waited_s: float | None
@@ -137,14 +136,14 @@ class Lease(_Asked):
     notice: dict[str, str] | None
 
 
-class Waiting(_Asked):
+class WaitingView(_TermsView):
     queued_at: float
     waited_s: float
     reason: str
     detail: str
 
 
-class Explanation(BaseModel):
+class ExplanationView(BaseModel):
     request_id: str
     state: Literal["queued", "granted", "rejected", "ended"]
     reason: str = ""
@@ -154,7 +153,7 @@ class Explanation(BaseModel):
     advice: list[str] = []
 
 
-class Tenant(BaseModel):
+class TenantView(BaseModel):
     tenant: str
     used: Amounts
     limit: Amounts | None
@@ -168,7 +167,7 @@ class PastLease(BaseModel):
     token: int
     tenant: str | None
     owner: str | None
-    slots: list[Slot]
+    slots: list[SlotView]
     granted_at: float
     ended_at: float | None
     reason: str | None
@@ -180,7 +179,7 @@ class TenantUse(BaseModel):
     gpu_hours: float
 
 
-class History(Page[PastLease]):
+class HistoryView(Page[PastLease]):
     count: int = Field(description="Leases in the window; only the newest 10,000 are listed")
     complete_from: float | None = Field(description="Where a trimmed ledger begins")
     tenants: list[TenantUse]
@@ -193,7 +192,7 @@ class Point(BaseModel):
     used: float | None
 
 
-class Series(BaseModel):
+class SeriesView(BaseModel):
     started_at: float = Field(description="The gateway keeps nothing from before it started")
     step_s: float
     points: list[Point]

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 import uvicorn
 
 from slotbus.bus import Bus, BusSettings, persistently
+from slotbus.gateway.allocator_proxy import AllocatorProxy
 from slotbus.gateway.app import build_app
-from slotbus.gateway.desk import Desk
 from slotbus.gateway.guard import Guard
 from slotbus.gateway.live_pool import LivePool
 from slotbus.gateway.metrics import PoolMetrics
+from slotbus.gateway.monitor import PoolMonitor
 from slotbus.gateway.settings import GatewaySettings
-from slotbus.gateway.watch import Watch
 from slotbus.messages import topics
 from slotbus.runtime.errors import ConfigError
 from slotbus.runtime.logs import get_logger
@@ -32,15 +32,15 @@ async def serve(bus_settings: BusSettings, settings: GatewaySettings, vitals: Vi
     family, address = _resolve(settings.host)
     guard = _guard(settings, address)
     with _listen(family, address, settings) as listener:
-        async with Bus(bus_settings) as bus, Bus(bus_settings) as desk_bus:
+        async with Bus(bus_settings) as bus, Bus(bus_settings) as proxy_bus:
             await bus.ensure_topics(topics.LEDGER, topics.SNAPSHOTS, topics.SLOT_TABLE)
             pool = LivePool(bus, settings.idle_after_s)
             await persistently(pool.load)
-            watch = Watch(bus, pool)
-            desk = Desk(desk_bus, pool, settings.answer_timeout_s)
-            vitals.registry.register(PoolMetrics(watch))
+            monitor = PoolMonitor(bus, pool)
+            proxy = AllocatorProxy(proxy_bus, pool, settings.answer_timeout_s)
+            vitals.registry.register(PoolMetrics(monitor))
             config = uvicorn.Config(
-                build_app(watch, desk, bus_settings, guard, vitals),
+                build_app(monitor, proxy, bus_settings, guard, vitals),
                 lifespan="off",
                 ws="none",
                 log_config=None,
@@ -54,11 +54,11 @@ async def serve(bus_settings: BusSettings, settings: GatewaySettings, vitals: Vi
             try:
                 vitals.ready = True
                 log.info("ready", url=_url(listener), writes=guard.token is not None)
-                await watch.run(vitals)
+                await monitor.run(vitals)
             finally:
                 server.should_exit = True
                 await serving
-                await desk.close()
+                await proxy.close()
 
 
 class _Server(uvicorn.Server):

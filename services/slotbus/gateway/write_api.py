@@ -9,7 +9,7 @@ import fastapi
 from fastapi import APIRouter, Query
 
 from slotbus.client import InvalidError
-from slotbus.gateway.desk import Desk
+from slotbus.gateway.allocator_proxy import AllocatorProxy
 from slotbus.gateway.responses import ApiError, Json
 from slotbus.messages import (
     Answer,
@@ -42,7 +42,7 @@ Hold = Annotated[
 ]
 
 
-def write_router(desk: Desk) -> APIRouter:
+def write_router(proxy: AllocatorProxy) -> APIRouter:
     router = APIRouter(tags=["Use slots"])
 
     @router.post(
@@ -58,7 +58,7 @@ def write_router(desk: Desk) -> APIRouter:
             if body.get(name) is None:
                 body[name] = made_up
         message = _message(Request, body)
-        return await _relay(message, desk.request(message, hold_s), secret=message.secret)
+        return await _relay(message, proxy.request(message, hold_s), secret=message.secret)
 
     @router.post(
         "/renew",
@@ -69,7 +69,7 @@ def write_router(desk: Desk) -> APIRouter:
     async def renew(http: fastapi.Request) -> Json:
         """Restart a lease's TTL."""
         message = _message(Renew, await _read_body(http))
-        return await _relay(message, desk.about_lease(message))
+        return await _relay(message, proxy.about_lease(message))
 
     @router.post(
         "/release", response_model=Ended, openapi_extra=_takes(Release, "request_id", "secret")
@@ -77,7 +77,7 @@ def write_router(desk: Desk) -> APIRouter:
     async def release(http: fastapi.Request) -> Json:
         """End a lease or, with no token, withdraw a request that is still queued."""
         message = _message(Release, await _read_body(http))
-        return await _relay(message, desk.about_lease(message))
+        return await _relay(message, proxy.about_lease(message))
 
     return router
 

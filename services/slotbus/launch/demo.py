@@ -11,7 +11,7 @@ from typing import NamedTuple
 from slotbus.bus import BusSettings
 from slotbus.client import Client
 from slotbus.launch.parts import POOL_SERVICES, kafka_part, service_parts
-from slotbus.launch.supervisor import Supervisor
+from slotbus.launch.supervisor import ProcessSupervisor
 from slotbus.local_kafka import LocalKafka, free_port, single_broker
 from slotbus.runtime.errors import SlotbusError
 from slotbus.runtime.logs import configure_logging
@@ -21,7 +21,7 @@ _JOIN_DEADLINE_S = 120.0
 _KEPT_VARIABLES = ("SLOTBUS_MAVEN_URL", "SLOTBUS_LOG_LEVEL", "SLOTBUS_LOG_FORMAT")
 
 
-class Machine(NamedTuple):
+class DemoMachine(NamedTuple):
     name: str
     cpu: int
     memory_gib: int
@@ -30,20 +30,20 @@ class Machine(NamedTuple):
 
 
 FLEET = (
-    Machine("h100-1", 128, 1024, 8, "H100"),
-    Machine("a100-1", 96, 768, 8, "A100"),
-    Machine("a100-2", 96, 768, 8, "A100"),
-    Machine("a10-1", 64, 256, 4, "A10"),
-    Machine("a10-2", 64, 256, 4, "A10"),
-    Machine("t4-1", 32, 128, 2, "T4"),
-    Machine("t4-2", 32, 128, 2, "T4"),
+    DemoMachine("h100-1", 128, 1024, 8, "H100"),
+    DemoMachine("a100-1", 96, 768, 8, "A100"),
+    DemoMachine("a100-2", 96, 768, 8, "A100"),
+    DemoMachine("a10-1", 64, 256, 4, "A10"),
+    DemoMachine("a10-2", 64, 256, 4, "A10"),
+    DemoMachine("t4-1", 32, 128, 2, "T4"),
+    DemoMachine("t4-2", 32, 128, 2, "T4"),
 )
 
 
 class DemoPool(NamedTuple):
     bus: BusSettings
     client: Client
-    supervisor: Supervisor
+    supervisor: ProcessSupervisor
     folder: Path
 
 
@@ -55,7 +55,7 @@ def demo_pool(port: int | None) -> Iterator[DemoPool]:
         shut_out_own_settings(folder)
         configure_logging("demo", libraries=False, default_level="warning")
         broker = LocalKafka(single_broker(folder / "kafka", port, short_lived=True))
-        supervisor = stack.enter_context(Supervisor())
+        supervisor = stack.enter_context(ProcessSupervisor())
         supervisor.start([kafka_part(broker)])
         bus = BusSettings(kafka=broker.address)
         verbs = {**POOL_SERVICES, "fleet": [str(_write_node_list(folder))]}
@@ -90,7 +90,7 @@ def start_dashboard(pool: DemoPool) -> str:
     return f"http://127.0.0.1:{port}/"
 
 
-def _await_fleet(client: Client, supervisor: Supervisor) -> None:
+def _await_fleet(client: Client, supervisor: ProcessSupervisor) -> None:
     give_up_at = time.monotonic() + _JOIN_DEADLINE_S
     for machine in FLEET:
         while not (answer := client.dry_run(gpu=1, node=machine.name)).fits:

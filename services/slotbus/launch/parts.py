@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from slotbus.bus import BusSettings
-from slotbus.launch.supervisor import Part
+from slotbus.launch.supervisor import Component
 from slotbus.local_kafka import LocalKafka, free_port
 from slotbus.local_kafka.ports import LOOPBACK
 from slotbus.runtime.service import ServiceSettings
@@ -20,8 +20,8 @@ Verbs = Mapping[str, Sequence[str]]
 POOL_SERVICES: Verbs = {"table": (), "allocator": ()}
 
 
-def kafka_part(broker: LocalKafka) -> Part:
-    return Part("kafka", broker.launch, broker.has_started, broker.why_ended)
+def kafka_part(broker: LocalKafka) -> Component:
+    return Component("kafka", broker.launch, broker.has_started, broker.why_ended)
 
 
 def service_parts(
@@ -30,7 +30,7 @@ def service_parts(
     health: ServiceSettings,
     log_dir: Path | None = None,
     credentials: Callable[[str], Mapping[str, str]] | None = None,
-) -> list[Part]:
+) -> list[Component]:
     """Health ports count up from `health`'s. Logs go to `log_dir`, or else to our own stderr."""
     parts = []
     for position, (verb, arguments) in enumerate(verbs.items()):
@@ -47,7 +47,7 @@ def service_parts(
         }
         env.update(credentials(verb) if credentials else {})
         service = _Service([verb, *arguments], env, log_dir and log_dir / f"{verb}.log")
-        parts.append(Part(verb, service.launch, service.is_ready, service.why_ended))
+        parts.append(Component(verb, service.launch, service.is_ready, service.why_ended))
     return parts
 
 

@@ -21,13 +21,13 @@ log = get_logger()
 class StartError(SlotbusError):
     """A part ended before it had ever served, so starting it again would not help."""
 
-    def __init__(self, part: "Part", status: int) -> None:
+    def __init__(self, part: "Component", status: int) -> None:
         super().__init__(f"{part.name} did not start (exit status {status}): {part.why_ended()}")
         self.status = status
 
 
 @dataclass(frozen=True)
-class Part:
+class Component:
     name: str
     launch: Callable[[], TetheredProcess]
     is_ready: Callable[[], bool]
@@ -35,7 +35,7 @@ class Part:
 
 
 class _Supervised:
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Component) -> None:
         self.part = part
         self.was_ready = self._is_ready = False
         self.process: TetheredProcess | None = None
@@ -75,7 +75,7 @@ class _Supervised:
         self._delay_s = min(self._delay_s * 2, _LONGEST_DELAY_S)
 
 
-class Supervisor:
+class ProcessSupervisor:
     """Starts parts in stages, restarts any that dies, and stops the stages in reverse."""
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class Supervisor:
             for process in processes:
                 process.wait_or_kill()
 
-    def start(self, parts: Sequence[Part]) -> None:
+    def start(self, parts: Sequence[Component]) -> None:
         """Add a stage, and wait until all of it is ready."""
         stage = [_Supervised(part) for part in parts]
         self._stages.append(stage)

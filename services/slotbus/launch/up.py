@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from slotbus.bus import BusSettings
 from slotbus.launch.parts import POOL_SERVICES, kafka_part, service_parts
 from slotbus.launch.signals import until_signalled
-from slotbus.launch.supervisor import Supervisor
+from slotbus.launch.supervisor import ProcessSupervisor
 from slotbus.local_kafka import BrokerConfig, LocalKafka
 from slotbus.membership.hosting import HostedPool
 from slotbus.runtime.logs import configure_logging, get_logger
@@ -38,7 +38,7 @@ def run_up(
             stack.callback(broker.stop)
             stages.append([kafka_part(broker)])
             bus = bus.model_copy(update={"kafka": broker.address})
-        supervisor = stack.enter_context(Supervisor())
+        supervisor = stack.enter_context(ProcessSupervisor())
         for stage in stages:
             supervisor.start(stage)
         if hosted:

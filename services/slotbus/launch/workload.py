@@ -19,7 +19,7 @@ _WAIT_S = 45
 _GPU_QUOTAS = {"vision": 16, "speech": 12, "search": 12}
 
 
-class Job(NamedTuple):
+class DemoJob(NamedTuple):
     name: str
     story: str
     terms: Terms
@@ -30,19 +30,23 @@ def _on(model: str, gpu: float, cpu: int, memory: str, count: int = 1) -> Terms:
     return Terms(gpu=gpu, cpu=cpu, memory=memory, count=count, constraints=[f"gpu.model={model}"])
 
 
-_TRAIN = Job("train", "A training run wants 8 H100s", _on("H100", 8, 64, "512g"))
-_TUNE = Job("tune", "A fine-tune wants 2 A100s", _on("A100", 2, 16, "64g"), frequency=8)
-_SERVE = Job("serve", "A model server wants half a T4", _on("T4", 0.5, 2, "8g"), frequency=6)
-_GANG = Job("gang", "A gang wants two machines with 4 A10s each", _on("A10", 4, 16, "64g", count=2))
-_NOTEBOOK = Job("notebook", "A notebook wants any card", Terms(gpu=1, cpu=4, memory="16g"), 6)
-_EVALUATE = Job("evaluate", "An evaluation wants 2 H100s", _on("H100", 2, 8, "64g"), frequency=2)
+_TRAIN = DemoJob("train", "A training run wants 8 H100s", _on("H100", 8, 64, "512g"))
+_TUNE = DemoJob("tune", "A fine-tune wants 2 A100s", _on("A100", 2, 16, "64g"), frequency=8)
+_SERVE = DemoJob("serve", "A model server wants half a T4", _on("T4", 0.5, 2, "8g"), frequency=6)
+_GANG = DemoJob(
+    "gang", "A gang wants two machines with 4 A10s each", _on("A10", 4, 16, "64g", count=2)
+)
+_NOTEBOOK = DemoJob("notebook", "A notebook wants any card", Terms(gpu=1, cpu=4, memory="16g"), 6)
+_EVALUATE = DemoJob(
+    "evaluate", "An evaluation wants 2 H100s", _on("H100", 2, 8, "64g"), frequency=2
+)
 _JOBS = (_TRAIN, _TUNE, _SERVE, _GANG, _NOTEBOOK, _EVALUATE)
 
 
 def tour(client: Client) -> Iterator[tuple[str, Answer]]:
     """One of each thing that a pool does, as what happens and the pool's answer."""
 
-    def ask(job: Job, number: int = 1, *, wait: bool = True) -> Answer:
+    def ask(job: DemoJob, number: int = 1, *, wait: bool = True) -> Answer:
         terms = job.terms | Terms(request_id=f"{job.name}-{number}")
         return client.request(wait=wait, **terms)
 

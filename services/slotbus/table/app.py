@@ -14,7 +14,7 @@ from slotbus.bus import BusSettings
 from slotbus.messages import topics
 from slotbus.messages.limits import MAX_RECORD_BYTES
 from slotbus.table.settings import TableSettings
-from slotbus.table.transport import Batch, Transport
+from slotbus.table.transport import FetchedRecords, Transport
 from slotbus.table.worker import Worker
 
 # In batches, each of which is one fetch of one partition.
@@ -37,7 +37,7 @@ def build_app(bus: BusSettings, settings: TableSettings, worker: Worker, folder:
     @app.agent(app.topic(*inputs, allow_empty=True, maxsize=_QUEUE_LENGTH, **raw))
     async def join(stream: StreamT[bytes]) -> None:
         async for event in stream.events():
-            batch = cast(Batch, event.message)
+            batch = cast(FetchedRecords, event.message)
             await worker.loaded()
             for key, value in worker.process(inputs[batch.topic], batch.partition, batch.records):
                 if value is not None:

@@ -25,7 +25,7 @@ _POLL_S = 0.2
 _IDLE_S = 0.05
 
 
-class Batch(ConsumerMessage):
+class FetchedRecords(ConsumerMessage):
     """One fetch of one partition as one event, since an event costs more than a heartbeat does."""
 
     __slots__ = ("records",)
@@ -126,7 +126,7 @@ class Consumer(driver.Consumer):
             return super()._to_message(tp, record)
         last = record[-1]
         generation = self.app.consumer_generation_id
-        batch = Batch(
+        batch = FetchedRecords(
             *(*tp, last.offset, last.timestamp / 1000, last.timestamp_type, None, None, b"", None),
             tp=tp,
             generation_id=generation,

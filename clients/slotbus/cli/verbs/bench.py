@@ -49,13 +49,13 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Measure throughput, latency, CPU and memory on a pool of its own."""
-    from slotbus.bench.run import Plan, run_bench
+    from slotbus.bench.run import BenchPlan, run_bench
     from slotbus.launch.signals import until_signalled
 
     if nodes is not None and node_count is not None:
         raise typer.BadParameter("give --nodes or --node-count, not both")
     brokers = None if kafka is None else options.bus_settings(kafka, None)
-    plan = Plan(seconds, warm_up, rounds, rate)
+    plan = BenchPlan(seconds, warm_up, rounds, rate)
     fleet = nodes or node_count or _DEFAULT_NODES
     with until_signalled():
         figures = run_bench(

@@ -122,9 +122,9 @@ def run(
             raise typer.Exit(
                 _run_job(command, start, bus.prefix, terms.get("node"), state_dir, index_mode)
             )
-        from slotbus.cli.dispatching import Plan
+        from slotbus.cli.dispatching import RunPlan
 
-        plan = Plan(bus, terms, command, anywhere, index_mode, state_dir, as_json)
+        plan = RunPlan(bus, terms, command, anywhere, index_mode, state_dir, as_json)
         raise typer.Exit(plan.sweep(each, log_dir, at_once) if each else plan.run(detach=detach))
 
 

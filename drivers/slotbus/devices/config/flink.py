@@ -10,8 +10,8 @@ from slotbus.devices.config.spec import (
     FLINK_GPU_FACTORY,
     DriverSpec,
     Entries,
-    Entry,
     NodeSpec,
+    ResourceEntry,
     file_in,
 )
 from slotbus.resources import GPU, SIZE_FIELDS, UNIT, ResourceError, to_units
@@ -34,7 +34,7 @@ def read_flink(path: Path | None, properties: Sequence[str]) -> NodeSpec:
         key, equals, value = (part.strip() for part in text.partition("="))
         if not equals:
             raise ConfigError(f"-D {text!r} is not KEY=VALUE")
-        entries.override(Entry(key, value, "-D"))
+        entries.override(ResourceEntry(key, value, "-D"))
     spec = NodeSpec()
     if slots := entries.get(*_SLOTS):
         spec.slots = slots.integer(least=1)
@@ -82,7 +82,9 @@ def _read_external_resources(entries: Entries, spec: NodeSpec) -> None:
             spec.notes.append(f"{entry.origin}: ignored, as external-resources lacks {key[:-7]}")
 
 
-def _read_resource(entries: Entries, spec: NodeSpec, name: str, listing: Entry | None) -> None:
+def _read_resource(
+    entries: Entries, spec: NodeSpec, name: str, listing: ResourceEntry | None
+) -> None:
     prefix = f"external-resource.{name}."
     keys = [f"{prefix}amount"] * bool(listing) + list(_GPU_COUNTS) * (name == GPU)
     amounts = [entry for key in keys if (entry := entries.get(key))]
@@ -102,7 +104,7 @@ def _read_resource(entries: Entries, spec: NodeSpec, name: str, listing: Entry |
         spec.drivers[name] = DriverSpec(factory.text, params, factory.origin)
 
 
-def _names(listing: Entry) -> list[str]:
+def _names(listing: ResourceEntry) -> list[str]:
     text = listing.text
     if "," in text and not text.startswith("["):
         raise listing.error(f"Flink reads {text!r} as one name; separate names with ';'")

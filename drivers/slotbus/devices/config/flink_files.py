@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from slotbus.devices.config.spec import Entry
+from slotbus.devices.config.spec import ResourceEntry
 from slotbus.runtime.errors import ConfigError
 from slotbus.runtime.text_files import read_text
 
@@ -14,7 +14,7 @@ _OURS = ("taskmanager.", "external-resource", "mesos.resourcemanager.tasks.")
 _MAX_DEPTH = 16
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_entries(path: Path) -> list[ResourceEntry]:
     """`flink-conf.yaml` is not YAML. Under another name, a file is read as whichever it is."""
     text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as pasted from a web page
     is_nested = re.search(r"^[^\s#:][^#:]*:\s*(#.*)?\n(\s*(#.*)?\n)*\s+[^\s#]", text, re.MULTILINE)
@@ -38,19 +38,21 @@ def _nests_ours(text: str) -> bool:
     return bool(re.search(r"^\s*(taskmanager|external-resource):\s*$", text, re.MULTILINE))
 
 
-def _flat_entries(text: str, path: Path) -> Iterator[Entry]:
+def _flat_entries(text: str, path: Path) -> Iterator[ResourceEntry]:
     for number, raw in enumerate(text.split("\n"), start=1):
         line = raw.partition("#")[0].strip()
         match = re.fullmatch(r"([^\s:=]+)\s*:(?:\s+(.*))?", line)
         if match:
             value = match[2] or ""
             is_quoted = re.fullmatch(r"""(["'])[^"']*\1""", value)
-            yield Entry(match[1], value[1:-1].strip() if is_quoted else value, f"{path}:{number}")
+            yield ResourceEntry(
+                match[1], value[1:-1].strip() if is_quoted else value, f"{path}:{number}"
+            )
         elif line.startswith(_OURS):  # Flink would skip it, and start with the wrong resources
             raise ConfigError(f"{path}:{number}: {line!r} is not `key: value`, with the space")
 
 
-def _nested_entries(node: yaml.Node, key: str, path: Path, depth: int) -> Iterator[Entry]:
+def _nested_entries(node: yaml.Node, key: str, path: Path, depth: int) -> Iterator[ResourceEntry]:
     where = f"{path}:{node.start_mark.line + 1}"
     if depth > _MAX_DEPTH:
         raise ConfigError(f"{where}: nested more than {_MAX_DEPTH} levels deep")
@@ -62,7 +64,7 @@ def _nested_entries(node: yaml.Node, key: str, path: Path, depth: int) -> Iterat
             yield from _nested_entries(child, inner, path, depth + 1)
     elif isinstance(node, yaml.SequenceNode):
         items = (item.value for item in node.value if isinstance(item, yaml.ScalarNode))
-        yield Entry(key, ";".join(items), where)
+        yield ResourceEntry(key, ";".join(items), where)
     elif (
         re.fullmatch(r"[\w.-]+[:=]\S+", node.value)
         and f"{key}.".startswith(_OURS)
@@ -70,7 +72,7 @@ def _nested_entries(node: yaml.Node, key: str, path: Path, depth: int) -> Iterat
     ):
         raise ConfigError(f"{where}: {node.value!r} is not `key: value`, with the space")
     else:
-        yield Entry(key, "" if node.tag.endswith(":null") else node.value.strip(), where)
+        yield ResourceEntry(key, "" if node.tag.endswith(":null") else node.value.strip(), where)
 
 
 def _starts_line(node: yaml.Node) -> bool:

@@ -3,7 +3,7 @@
 import struct
 from decimal import Decimal
 
-from slotbus.devices.config.spec import Entries, Entry
+from slotbus.devices.config.spec import Entries, ResourceEntry
 from slotbus.resources import MAX_BYTES, format_size
 
 _MIB = 2**20
@@ -33,7 +33,7 @@ class _Memory:
         return max(self.size(f"{part}.min", least), min(int(size), self.size(f"{part}.max", most)))
 
 
-def task_memory(entries: Entries) -> dict[str, tuple[int, Entry]]:
+def task_memory(entries: Entries) -> dict[str, tuple[int, ResourceEntry]]:
     """Each field of the profile that the file decides, with the key that decided it."""
     memory = _Memory(entries)
     keys = {"memory": "task.heap", "off_heap": "task.off-heap", "managed": "managed"}
@@ -62,7 +62,9 @@ def task_memory(entries: Entries) -> dict[str, tuple[int, Entry]]:
     return {name: (count, entry) for name, count in given.items()}
 
 
-def _flink_total(entries: Entries, memory: _Memory, is_decided: bool) -> tuple[int, Entry] | None:
+def _flink_total(
+    entries: Entries, memory: _Memory, is_decided: bool
+) -> tuple[int, ResourceEntry] | None:
     """Flink's own memory: the process's, less what the JVM takes."""
     if entry := entries.get(f"{_PREFIX}flink.size", "taskmanager.heap.size"):
         return entry.size(), entry

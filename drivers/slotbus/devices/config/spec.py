@@ -63,7 +63,7 @@ class NodeSpec:
 
 
 @dataclass(frozen=True)
-class Entry:
+class ResourceEntry:
     """One key of a file, with where it stands."""
 
     key: str
@@ -94,18 +94,18 @@ class Entry:
 class Entries:
     """A file's keys. One that is read must not stand twice with different values."""
 
-    def __init__(self, entries: list[Entry]) -> None:
-        self._by_key: dict[str, list[Entry]] = {}
+    def __init__(self, entries: list[ResourceEntry]) -> None:
+        self._by_key: dict[str, list[ResourceEntry]] = {}
         for entry in entries:
             self._by_key.setdefault(entry.key, []).append(entry)
 
-    def override(self, entry: Entry) -> None:
+    def override(self, entry: ResourceEntry) -> None:
         self._by_key[entry.key] = [entry]
 
-    def get(self, *keys: str) -> Entry | None:
+    def get(self, *keys: str) -> ResourceEntry | None:
         """The first of `keys` that has a value."""
         for key in keys:
-            first, *others = self._by_key.get(key) or [Entry(key, "", "")]
+            first, *others = self._by_key.get(key) or [ResourceEntry(key, "", "")]
             for other in others:
                 if other.text != first.text:
                     raise other.error(
@@ -115,10 +115,10 @@ class Entries:
                 return first
         return None
 
-    def blank(self, key: str) -> Entry | None:
+    def blank(self, key: str) -> ResourceEntry | None:
         return self._by_key[key][0] if key in self._by_key and not self.get(key) else None
 
-    def under(self, prefix: str) -> dict[str, Entry]:
+    def under(self, prefix: str) -> dict[str, ResourceEntry]:
         """By the rest of the key."""
         found = (self.get(key) for key in self._by_key if key.startswith(prefix))
         return {entry.key.removeprefix(prefix): entry for entry in found if entry}

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from xml.parsers import expat
 
-from slotbus.devices.config.spec import DriverSpec, Entries, Entry, NodeSpec, file_in
+from slotbus.devices.config.spec import DriverSpec, Entries, NodeSpec, ResourceEntry, file_in
 from slotbus.devices.selection import parse_device_list
 from slotbus.resources import GPU, UNIT
 from slotbus.runtime.errors import ConfigError
@@ -63,14 +63,14 @@ def _read_gpus(entries: Entries, spec: NodeSpec) -> None:
             spec.notes.append(f"{tool.origin}: ignored, as {program} does not exist")
 
 
-def _quantity(entry: Entry) -> int:
+def _quantity(entry: ResourceEntry) -> int:
     match = re.fullmatch(r"(\d{1,18})\s*([A-Za-z]*)", entry.text, re.ASCII)
     if not match or match[2] not in _MULTIPLES:
         raise entry.error(f"{entry.text!r} is not an amount such as 4, 5G or 2Gi")
     return int(match[1]) * _MULTIPLES[match[2]]
 
 
-def _attributes(entry: Entry) -> dict[str, str]:
+def _attributes(entry: ResourceEntry) -> dict[str, str]:
     attributes: dict[str, str] = {}
     for triple in filter(None, (part.strip() for part in entry.text.split(":"))):
         match = re.fullmatch(r"([A-Za-z\d][\w.-]*)\s*,\s*(?i:STRING)\s*,\s*([^,]*)", triple)
@@ -96,10 +96,10 @@ def _expanded(text: str, values: dict[str, str]) -> str:
     return text
 
 
-def _properties(path: Path) -> list[Entry]:
+def _properties(path: Path) -> list[ResourceEntry]:
     """Through expat, since ElementTree keeps no line numbers."""
     parser = expat.ParserCreate()
-    entries: list[Entry] = []
+    entries: list[ResourceEntry] = []
     open_tags: list[str] = []
     fields: dict[str, str] = {}
 
@@ -125,7 +125,7 @@ def _properties(path: Path) -> list[Entry]:
     def end(tag: str) -> None:
         if open_tags.pop() == "property":
             name, value = (fields.get(key, "").strip() for key in ("name", "value"))
-            entries.append(Entry(name, value, fields["where"]))
+            entries.append(ResourceEntry(name, value, fields["where"]))
 
     def refuse_entity(*_: object) -> None:
         raise ConfigError(f"{here()}: XML entities are not read; write their values out")

@@ -8,7 +8,7 @@ from pathlib import Path
 from slotbus.devices.drivers import nvidia
 from slotbus.devices.framework import ExternalResourceDriverFactory
 from slotbus.devices.readings import Reading, SurveyingDriver, from_properties, present, size
-from slotbus.devices.selection import Listed, parse_device_list
+from slotbus.devices.selection import ListedDevice, parse_device_list
 from slotbus.resources import GPU
 from slotbus.runtime.errors import ConfigError
 
@@ -26,7 +26,7 @@ class StaticDriver(SurveyingDriver):
     def survey(self, resource: str, amount: int | None) -> list[Reading]:
         if self._listed is None and amount is None:
             raise ConfigError("the static driver needs `devices` or an amount")
-        listed = self._listed or [Listed(str(index)) for index in range(amount or 0)]
+        listed = self._listed or [ListedDevice(str(index)) for index in range(amount or 0)]
         own = tuple(f"{item.name}." for item in listed)
         common = {key: value for key, value in self._properties.items() if not key.startswith(own)}
         return [
@@ -34,7 +34,9 @@ class StaticDriver(SurveyingDriver):
             for position, item in enumerate(listed)
         ]
 
-    def _described(self, resource: str, item: Listed, common: Mapping[str, str]) -> dict[str, str]:
+    def _described(
+        self, resource: str, item: ListedDevice, common: Mapping[str, str]
+    ) -> dict[str, str]:
         properties = {"index" if item.name.isdecimal() else "id": item.name}
         properties |= present(minor=item.minor)
         if resource == GPU and common.get("api", "cuda").lower() == "cuda":

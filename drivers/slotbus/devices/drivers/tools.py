@@ -45,13 +45,13 @@ class Params:
         return self.path("root") or Path("/")
 
 
-class Output(NamedTuple):
+class ToolOutput(NamedTuple):
     status: int
     text: str
     complaint: str
 
 
-def run_tool(command: Sequence[str], timeout_s: float = 60) -> Output:
+def run_tool(command: Sequence[str], timeout_s: float = 60) -> ToolOutput:
     """If the kernel will not let go of a killed tool, this waits, so that no second one starts."""
     # Files, since a child that the tool leaves behind would keep a pipe open.
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
@@ -80,7 +80,9 @@ def run_tool(command: Sequence[str], timeout_s: float = 60) -> Output:
             for file in (out, err)
         )
     said = " ".join((errors.strip() or text).split())[-300:]
-    return Output(status, text, f"{command[0]} exited with status {status}: {said}".rstrip(": "))
+    return ToolOutput(
+        status, text, f"{command[0]} exited with status {status}: {said}".rstrip(": ")
+    )
 
 
 def pci_folder(root: Path, pci: str) -> Path:

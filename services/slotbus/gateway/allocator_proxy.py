@@ -5,13 +5,13 @@ import contextlib
 
 from slotbus.bus import Bus
 from slotbus.client.channel import Channel
-from slotbus.client.claim import Claim
+from slotbus.client.tracker import RequestTracker
 from slotbus.gateway.live_pool import LivePool
 from slotbus.gateway.responses import ApiError
 from slotbus.messages import Answer, Queued, Release, Renew, Request, topics
 
 
-class Desk:
+class AllocatorProxy:
     """Sends exactly what it is given: no owner, tenant or secret of the gateway's own user."""
 
     def __init__(self, bus: Bus, pool: LivePool, timeout_s: float) -> None:
@@ -25,16 +25,16 @@ class Desk:
         channel = await self._connected()
         if request.dry_run:
             return await channel.ask(request)
-        claim = Claim(channel, request)
-        channel.watch(request.request_id, claim.hear)
+        tracker = RequestTracker(channel, request)
+        channel.watch(request.request_id, tracker.hear)
         try:
-            state = await claim.ask()
+            state = await tracker.ask()
             if isinstance(state, Queued) and hold_s:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(claim.settle(None), hold_s)
-            return claim.state or state
+                    await asyncio.wait_for(tracker.settle(None), hold_s)
+            return tracker.state or state
         finally:
-            channel.unwatch(request.request_id, claim.hear)
+            channel.unwatch(request.request_id, tracker.hear)
 
     async def about_lease(self, message: Renew | Release) -> Answer:
         await self._check_has_secret(message.request_id)

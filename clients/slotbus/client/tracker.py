@@ -20,7 +20,7 @@ _ASK_AGAIN_S = 30.0
 log = logging.getLogger("slotbus.client")
 
 
-class Claim:
+class RequestTracker:
     """Follows a request's state: of its answers, the one with the highest `seq`."""
 
     def __init__(self, channel: Channel, request: Request) -> None:

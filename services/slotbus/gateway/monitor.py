@@ -12,7 +12,7 @@ from slotbus.gateway.summary import SAMPLE_S, Series, summary_of, tally_of
 from slotbus.runtime.vitals import Vitals
 
 
-class Watch:
+class PoolMonitor:
     """Takes a pool that is loaded. Use it only from the event loop's thread."""
 
     def __init__(self, bus: Bus, pool: LivePool) -> None:

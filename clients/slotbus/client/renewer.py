@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable
 from typing import Literal, Protocol
 
 from slotbus.client.channel import Channel
-from slotbus.client.claim import Claim, OnQueued
 from slotbus.client.errors import LeaseLostError, NotGrantedError
+from slotbus.client.tracker import OnQueued, RequestTracker
 from slotbus.messages import (
     Answer,
     Ended,
@@ -40,10 +40,10 @@ class Resident(Protocol):
         """True once it is out."""
 
 
-class Keeper:
+class LeaseRenewer:
     """Lives on the client's loop. Other threads may read its fields."""
 
-    def __init__(self, channel: Channel, request: Request, kept: set["Keeper"]) -> None:
+    def __init__(self, channel: Channel, request: Request, renewers: set["LeaseRenewer"]) -> None:
         self.request = request
         self.notices: tuple[Notice, ...] = ()
         self.ending: Ended | Rejected | Error | None = None
@@ -51,8 +51,8 @@ class Keeper:
         self.resident: Resident | None = None
         self.over = asyncio.Event()
         self._channel = channel
-        self._kept = kept
-        self._claim = Claim(channel, request)
+        self._renewers = renewers
+        self._tracker = RequestTracker(channel, request)
         self._confirmed_at = time.monotonic()
         self._timers: list[asyncio.TimerHandle] = []
         self._renewal: asyncio.Future[Answer] | None = None
@@ -69,9 +69,9 @@ class Keeper:
         return "unconfirmed" if is_overdue else "held"
 
     async def acquire(self, on_queued: OnQueued | None, *, is_new: bool) -> Granted:
-        self._kept.add(self)
+        self._renewers.add(self)
         self._channel.watch(self.request.request_id, self._hear)
-        grant = await self._claim.settle(on_queued)
+        grant = await self._tracker.settle(on_queued)
         if not isinstance(grant, Granted):
             raise NotGrantedError(grant)
         renew = Renew(request_id=grant.request_id, token=grant.token, secret=self.request.secret)
@@ -79,8 +79,8 @@ class Keeper:
         if not is_new or time.monotonic() >= self._renew_at():
             self._confirmed_at = time.monotonic()
             await self._channel.ask(renew)
-        if isinstance(self._claim.state, Ended | Rejected):
-            raise NotGrantedError(self._claim.state)
+        if isinstance(self._tracker.state, Ended | Rejected):
+            raise NotGrantedError(self._tracker.state)
         self._is_holding = not self.over.is_set()
         self._schedule(renew)
         return grant
@@ -98,18 +98,18 @@ class Keeper:
     async def _take_back(self, moving_out: Awaitable[bool] | None) -> None:
         # A reporter kills whatever is still in the slot of a lease that ends.
         if moving_out is None or await moving_out:
-            await self._claim.take_back()
+            await self._tracker.take_back()
 
     def drop(self) -> None:
         """Stop and send nothing, as for a refused request, whose id may be another's."""
         self._stop()
 
     def _hear(self, answer: Answer) -> None:
-        self._claim.hear(answer)
+        self._tracker.hear(answer)
         if isinstance(answer, Notice):
             self._note(answer)
-        elif self._is_holding and isinstance(self._claim.state, Ended | Rejected):
-            self._lose(self._claim.state)
+        elif self._is_holding and isinstance(self._tracker.state, Ended | Rejected):
+            self._lose(self._tracker.state)
 
     def _note(self, notice: Notice) -> None:
         notice = notice.model_copy(update={"nonce": None})
@@ -170,7 +170,7 @@ class Keeper:
         if self._renewal:
             self._renewal.cancel()
         self._channel.unwatch(self.request.request_id, self._hear)
-        self._kept.discard(self)
+        self._renewers.discard(self)
         self.over.set()
 
     def _cancel_timers(self) -> None:
