@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from slotbus.isolation import Process, hierarchies
+from slotbus.isolation import ProcessId, hierarchies
 from slotbus.isolation.cgroups import Cgroup
 from slotbus.messages import Heartbeat
 from tests.support import new_id, wait_for
@@ -39,7 +39,7 @@ def own_cgroup(controller):
 
 
 def is_alive(pid):
-    return Process.find(pid) is not None
+    return ProcessId.find(pid) is not None
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgpack
 import pytest
 
-from slotbus.isolation.processes import Process, boot_id
+from slotbus.isolation.processes import ProcessId, boot_id
 from slotbus.messages import Heartbeat, local
 from slotbus.reporter.socket_server import SocketServer
 from slotbus.reporter.state_folder import State, StateFolder
@@ -77,7 +77,7 @@ def test_a_folder_of_format_1_opens(module_pool):
 def test_on_another_cluster_it_starts_from_nothing_once_its_jobs_have_ended(module_pool):
     job = module_pool.spawn(["sleep", "300"])
     (slot,) = json.loads(FORMAT_1.read_text())["slots"]
-    slot["places"], slot["members"][0]["process"] = {}, Process.find(job.pid)
+    slot["places"], slot["members"][0]["process"] = {}, ProcessId.find(job.pid)
     reporter = start_on(module_pool, "moved", cluster="earlier", boot_id=boot_id(), slots=[slot])
     reporter.wait_ready()
     assert heartbeats(module_pool, "moved")[-1].slots[0].state == "running"

@@ -12,13 +12,13 @@ from slotbus.reporter.slot_events import (
     Launched,
     Listed,
     MainEnded,
-    Refuse,
+    RefuseAsk,
     Restarted,
     Settle,
     Signal,
     SlotKey,
     Tell,
-    Tick,
+    TimePassed,
     Withdrawn,
 )
 from slotbus.reporter.slots import Patience, SlotBook
@@ -61,13 +61,13 @@ def running(book):
 
 def test_an_exit_is_reported_only_once_empty_and_until_it_is_no_longer_listed(running):
     assert running.handle(MainEnded(KEY, 3), 1) == [Signal(KEY, "SIGTERM")]
-    assert running.handle(Tick(), 2.9) == []
-    assert running.handle(Tick(), 3) == [Signal(KEY, "SIGKILL")]
+    assert running.handle(TimePassed(), 2.9) == []
+    assert running.handle(TimePassed(), 3) == [Signal(KEY, "SIGKILL")]
     assert states(running) == ["running"]
     assert running.handle(Emptied(KEY), 4) == [Settle(KEY)]
     assert running.handle(listing(9, ended="exited"), 5) == []
     assert [(report.state, report.exit_status) for report in running.reports()] == [("exited", 3)]
-    assert isinstance(running.handle(ask("b"), 6)[0], Refuse)
+    assert isinstance(running.handle(ask("b"), 6)[0], RefuseAsk)
     assert running.handle(nothing_listed(10), 7) == []
     assert (running.applied, running.reports()) == (10, [])
 
@@ -87,9 +87,9 @@ def test_a_slot_that_a_newer_listing_omits_is_stopped_and_its_card_withheld(runn
 
 def test_the_grace_period_is_not_cut_short_when_a_wrapper_script_dies_first(running):
     running.handle(listing(9, ended="revoked"), 100)
-    assert running.handle(MainEnded(KEY, 143), 100) == running.handle(Tick(), 109) == []
-    assert running.handle(Tick(), 110) == [Signal(KEY, "SIGKILL")]
-    assert running.handle(Tick(), 115) == [Signal(KEY, "SIGKILL"), Settle(KEY)]
+    assert running.handle(MainEnded(KEY, 143), 100) == running.handle(TimePassed(), 109) == []
+    assert running.handle(TimePassed(), 110) == [Signal(KEY, "SIGKILL")]
+    assert running.handle(TimePassed(), 115) == [Signal(KEY, "SIGKILL"), Settle(KEY)]
     assert states(running) == ["stuck"]
     assert running.handle(Restarted(has_rebooted=False), 0) == [Signal(KEY, "SIGKILL")]
     assert running.handle(Restarted(has_rebooted=True), 0) == []
@@ -107,12 +107,12 @@ def test_a_slot_attached_while_its_caller_was_away_is_kept_for_it(book):
     assert book.handle(listing(8), 1) == []
     assert (book.applied, states(book)) == (8, ["running"])
     assert book.handle(ask("a"), 15) == [Launch("a", KEY)]
-    assert book.handle(Tick(), 99) == []
+    assert book.handle(TimePassed(), 99) == []
 
 
 def test_a_slot_that_nobody_comes_back_to_ends(book):
     book.handle(listing(8), 1)
-    assert book.handle(Tick(), 21) == [Settle(KEY)]
+    assert book.handle(TimePassed(), 21) == [Settle(KEY)]
     assert states(book) == ["exited"]
 
 
@@ -141,7 +141,7 @@ def test_a_listing_of_another_slot_starts_nothing(book, other):
     book.handle(ask("a", token=7, slot=0), 0)
     assert book.handle(listing(8, **other), 1) == []
     refusal = RefusedStart(ask="a", detail="no")
-    assert book.handle(nothing_listed(3, [refusal]), 2) == [Refuse("a", "no")]
+    assert book.handle(nothing_listed(3, [refusal]), 2) == [RefuseAsk("a", "no")]
     assert "starting" not in states(book)
 
 

@@ -134,7 +134,7 @@ class Reporter(Process):
             if any(
                 s.deadline is not None and s.deadline <= self.now for s in self.book.slots.values()
             ):
-                self._handle(ev.Tick())
+                self._handle(ev.TimePassed())
 
     def _handle(self, event):
         events, machine = [event], self._machine

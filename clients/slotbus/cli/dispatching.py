@@ -13,7 +13,7 @@ from slotbus.cli.asking import ANSWER_TIMEOUT_S, say_queued
 from slotbus.cli.output import print_error, print_json, printable
 from slotbus.client import AsyncClient, Terms
 from slotbus.jobs.command import check_runnable
-from slotbus.jobs.dispatch import Dispatch, Outcome, where_allowed
+from slotbus.jobs.dispatch import RemoteRun, RunResult, where_allowed
 from slotbus.jobs.environment import travelling
 from slotbus.jobs.machines import Machines
 from slotbus.jobs.ranks import Task
@@ -40,10 +40,10 @@ class RunPlan:
         _allow_ranks(count := self.terms.get("count") or 1)
         task = self._task(is_piped=detach or count > 1, detach=detach)
 
-        async def dispatch() -> Outcome:
+        async def dispatch() -> RunResult:
             machines = Machines(self.bus.prefix, self.state_dir, print_error, may_ask=True)
             terms = await where_allowed(self.terms, machines, anywhere=self.anywhere)
-            return await Dispatch(self._client(), machines, task, print_error).run(
+            return await RemoteRun(self._client(), machines, task, print_error).run(
                 terms, say_queued
             )
 

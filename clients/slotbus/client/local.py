@@ -40,7 +40,7 @@ class TakenError(RefusedError):
         super().__init__(f"lease {request_id} already runs a command; add one with `slotbus exec`")
 
 
-class _Whereabouts(Settings):
+class _ReporterLocation(Settings):
     model_config = SettingsConfigDict(extra="ignore")
     section = "reporter"
 
@@ -48,7 +48,7 @@ class _Whereabouts(Settings):
     state_dir: Path | None = None
 
 
-class _Line:
+class _Connection:
     """One connection."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -57,9 +57,9 @@ class _Line:
     @classmethod
     async def call(cls, folder: Path, call: local.Call) -> Self:
         with state_folders.socket_address(folder) as address:
-            line = cls(*await asyncio.open_unix_connection(address))
-        line._writer.write(local.frame(call))
-        return line
+            connection = cls(*await asyncio.open_unix_connection(address))
+        connection._writer.write(local.frame(call))
+        return connection
 
     async def reply(self) -> local.Reply:
         header = await self._reader.readexactly(local.LENGTH_BYTES)
@@ -82,7 +82,7 @@ class LocalReporter:
         cls, prefix: str, *, node: str | None = None, state_dir: Path | None = None
     ) -> Self:
         """The one at `state_dir`, or else the user's own or root's for this pool."""
-        settings = _Whereabouts.load(node=node, state_dir=state_dir)
+        settings = _ReporterLocation.load(node=node, state_dir=state_dir)
         if folder := settings.state_dir:
             return await cls._greet(folder)
         found = []
@@ -106,8 +106,10 @@ class LocalReporter:
     async def _greet(cls, folder: Path) -> Self:
         try:
             async with asyncio.timeout(_HELLO_TIMEOUT_S):
-                with contextlib.closing(await _Line.call(folder, local.Hello())) as line:
-                    reply = await line.reply()
+                with contextlib.closing(
+                    await _Connection.call(folder, local.Hello())
+                ) as connection:
+                    reply = await connection.reply()
         except _GONE as error:
             cause = getattr(error, "strerror", None) or "no answer"
             raise NoReporterError(
@@ -143,7 +145,7 @@ class LocalReporter:
         index_mode: bool = False,
         on_told: OnTold = lambda told: None,
         timeout_s: float = ATTACH_TIMEOUT_S,
-    ) -> "Attached":
+    ) -> "SlotHandle":
         """Put a child that has not begun its work, or else the calling process, in a slot."""
         fields = {"request_id": request_id, "token": token, "slot": slot, "child": child}
         fields |= {"adopts_orphans": adopts_orphans, "index_mode": index_mode}
@@ -153,23 +155,28 @@ class LocalReporter:
             raise InvalidError(str(error)) from None
         try:
             async with asyncio.timeout(timeout_s), _taken_back_on_failure(self.folder, start):
-                line, reply = await _persistently(self.folder, start)
+                connection, reply = await _persistently(self.folder, start)
         except TimeoutError:
             raise NoAnswerError(
                 f"lease {request_id} was not attached within {timeout_s:g} s; the reporter, the "
                 "table, an allocator and Kafka must all be running"
             ) from None
         if not isinstance(reply, local.Started):
-            line.close()
+            connection.close()
             raise RefusedError(_detail(reply))
-        return Attached(self.folder, start, reply, line, on_told)
+        return SlotHandle(self.folder, start, reply, connection, on_told)
 
 
-class Attached:
+class SlotHandle:
     """A process in its slot. It stays there, whatever becomes of this object or the reporter."""
 
     def __init__(
-        self, folder: Path, start: local.Start, started: local.Started, line: _Line, told: OnTold
+        self,
+        folder: Path,
+        start: local.Start,
+        started: local.Started,
+        connection: _Connection,
+        told: OnTold,
     ) -> None:
         self.env, self.is_main = started.env, started.is_main
         self.token, self.slot = started.token, started.slot
@@ -178,7 +185,7 @@ class Attached:
         self._resume = start.model_copy(
             update={"token": started.token, "slot": started.slot, "resume": role}
         )
-        self._listening = asyncio.create_task(self._listen(line))
+        self._listening = asyncio.create_task(self._listen(connection))
 
     async def leave(self, exit_status: int | None = None, *, reach_s: float = 5.0) -> str | None:
         """Report the child's exit or, with no status, take the calling process out alive.
@@ -189,35 +196,35 @@ class Attached:
         self._listening.cancel()
         try:
             async with asyncio.timeout(reach_s):
-                line, reply = await _persistently(
+                connection, reply = await _persistently(
                     self._folder, local.Leave(ask=self._resume.ask, exit_status=exit_status)
                 )
         except TimeoutError:
             return None
-        with contextlib.closing(line):
+        with contextlib.closing(connection):
             if not isinstance(reply, local.Left):
                 raise RefusedError(_detail(reply))
             with contextlib.suppress(*_GONE):
                 async with asyncio.timeout(reply.wait_s):
-                    if reply.wait_s and isinstance(last := await line.reply(), local.Left):
+                    if reply.wait_s and isinstance(last := await connection.reply(), local.Left):
                         return last.detail
             return reply.detail
 
-    async def _listen(self, line: _Line) -> None:
+    async def _listen(self, connection: _Connection) -> None:
         while True:
-            with contextlib.closing(line), contextlib.suppress(*_GONE):
-                while isinstance(told := await line.reply(), local.Told):
+            with contextlib.closing(connection), contextlib.suppress(*_GONE):
+                while isinstance(told := await connection.reply(), local.Told):
                     self._on_told(told)
-            line = await self._come_back()
+            connection = await self._come_back()
 
-    async def _come_back(self) -> _Line:
+    async def _come_back(self) -> _Connection:
         """A reporter that lost its state knows the job again only once it hears from the pool."""
         while True:
             await asyncio.sleep(_RETRY_S)
-            line, reply = await _persistently(self._folder, self._resume)
+            connection, reply = await _persistently(self._folder, self._resume)
             if isinstance(reply, local.Started):
-                return line
-            line.close()
+                return connection
+            connection.close()
 
 
 @contextlib.asynccontextmanager
@@ -230,20 +237,20 @@ async def _taken_back_on_failure(folder: Path, start: local.Start) -> AsyncItera
             with contextlib.suppress(*_GONE):
                 async with asyncio.timeout(_HELLO_TIMEOUT_S):
                     leave = local.Leave(ask=start.ask)
-                    with contextlib.closing(await _Line.call(folder, leave)) as line:
-                        await line.reply()
+                    with contextlib.closing(await _Connection.call(folder, leave)) as connection:
+                        await connection.reply()
         raise
 
 
-async def _persistently(folder: Path, call: local.Call) -> tuple[_Line, local.Reply]:
+async def _persistently(folder: Path, call: local.Call) -> tuple[_Connection, local.Reply]:
     """The first reply, through any restart of the reporter, and the line that it came on."""
     while True:
         with contextlib.suppress(*_GONE), contextlib.ExitStack() as unanswered:
-            line = await _Line.call(folder, call)
-            unanswered.callback(line.close)
-            reply = await line.reply()
+            connection = await _Connection.call(folder, call)
+            unanswered.callback(connection.close)
+            reply = await connection.reply()
             unanswered.pop_all()
-            return line, reply
+            return connection, reply
         await asyncio.sleep(_RETRY_S)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from slotbus.client import cuda
 from slotbus.client.errors import CudaInitialisedError, InvalidError
 from slotbus.client.lease import AsyncLease
-from slotbus.client.local import Attached, LocalReporter, RefusedError, TakenError
+from slotbus.client.local import LocalReporter, RefusedError, SlotHandle, TakenError
 from slotbus.client.terms import Terms
 
 # A process is in one slot at most. By pid, because a forked child is a process of its own.
@@ -64,7 +64,7 @@ def _refuse_if_too_late() -> None:
 class Residence:
     """The process is in the slot, with the slot's variables."""
 
-    def __init__(self, request_id: str, attached: Attached, vacancy: threading.Lock) -> None:
+    def __init__(self, request_id: str, attached: SlotHandle, vacancy: threading.Lock) -> None:
         self.env = attached.env
         self._request_id, self._attached, self._vacancy = request_id, attached, vacancy
         self._before = {name: os.environ.get(name) for name in self.env}

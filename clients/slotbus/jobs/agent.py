@@ -14,17 +14,17 @@ from slotbus.client.local import LocalReporter, NoReporterError, TakenError
 from slotbus.jobs.command import Command, NotRunnableError, check_runnable
 from slotbus.jobs.descriptors import write_all
 from slotbus.jobs.environment import adopt
-from slotbus.jobs.frames import VERSION, Failure, Kind, Order, frame
+from slotbus.jobs.frames import VERSION, Failure, FrameKind, Order, frame
 from slotbus.jobs.log_files import SlotLog
-from slotbus.jobs.relay import Caller, Plumbing, Relay
-from slotbus.jobs.running import Job, lead_slot, supervise
+from slotbus.jobs.relay import CallerPipe, Plumbing, Relay
+from slotbus.jobs.running import LocalJob, lead_slot, supervise
 from slotbus.runtime.errors import SlotbusError
 
 Say = Callable[[str], None]
 
 
 def serve(say: Say) -> NoReturn:
-    caller = Caller()
+    caller = CallerPipe()
     try:
         if order := _read_order(caller):
             if order.arguments:
@@ -32,11 +32,11 @@ def serve(say: Say) -> NoReturn:
             else:
                 _send_log(order, caller)
     except SlotbusError as error:
-        caller.send(Kind.FAILED, _failure(error))
+        caller.send(FrameKind.FAILED, _failure(error))
     os._exit(0)  # a thread may still be reading from the caller
 
 
-def _read_order(caller: Caller) -> Order | None:
+def _read_order(caller: CallerPipe) -> Order | None:
     if (heard := caller.receive()) is None:
         return None
     if heard[1].get("version") != VERSION:
@@ -44,7 +44,7 @@ def _read_order(caller: Caller) -> Order | None:
     return Order.of(heard[1])
 
 
-def _start(order: Order, caller: Caller, say: Say) -> None:
+def _start(order: Order, caller: CallerPipe, say: Say) -> None:
     reporter = asyncio.run(_find_reporter(order))
     if reporter.welcome.refusal:  # before READY, so that no other rank starts and a sweep moves on
         raise SlotbusError(reporter.welcome.refusal)
@@ -55,8 +55,8 @@ def _start(order: Order, caller: Caller, say: Say) -> None:
     log = SlotLog(order.prefix, order.request_id, order.slot) if order.detach else None
     adopt(order.environment, order.folder)
     check_runnable(order.arguments[0])
-    caller.send(Kind.READY, _free_port() if order.wants_port else None)
-    if (heard := caller.receive()) is None or heard[0] != Kind.GO:
+    caller.send(FrameKind.READY, _free_port() if order.wants_port else None)
+    if (heard := caller.receive()) is None or heard[0] != FrameKind.GO:
         return
     os.environ.update(heard[1])
     plumbing = Plumbing(order.wiring, log.create() if log else None)
@@ -80,7 +80,7 @@ def _start(order: Order, caller: Caller, say: Say) -> None:
 
 
 def _exec(order: Order, reporter: LocalReporter, to_agent: int, say: Say) -> int:
-    def tell(kind: Kind, body: object = None) -> None:
+    def tell(kind: FrameKind, body: object = None) -> None:
         with contextlib.suppress(OSError):  # a detached job has no agent for long
             write_all(to_agent, frame(kind, body))
 
@@ -89,12 +89,12 @@ def _exec(order: Order, reporter: LocalReporter, to_agent: int, say: Say) -> int
         signal.signal(number, signal.SIG_DFL)
     try:
         command = Command(order.arguments, signals_group=os.getppid())
-        job = Job(command, reporter, say, order.index_mode)
-        job.on_started = lambda: tell(Kind.STARTED)
-        job.on_evicted = lambda: tell(Kind.EVICTED)
+        job = LocalJob(command, reporter, say, order.index_mode)
+        job.on_started = lambda: tell(FrameKind.STARTED)
+        job.on_evicted = lambda: tell(FrameKind.EVICTED)
         return supervise(command, lambda: lead_slot(job, order.request_id, order.token, order.slot))
     except SlotbusError as error:
-        tell(Kind.FAILED, failure := _failure(error))
+        tell(FrameKind.FAILED, failure := _failure(error))
         return failure.exit_status
 
 
@@ -112,11 +112,11 @@ async def _find_reporter(order: Order) -> LocalReporter:
     return reporter
 
 
-def _send_log(order: Order, caller: Caller) -> None:
+def _send_log(order: Order, caller: CallerPipe) -> None:
     log = SlotLog(order.prefix, order.request_id, order.slot)
     for data in log.read(follow=order.follow, pause=caller.is_still_there):
-        caller.send(Kind.OUTPUT, b"\1" + data)
-    caller.send(Kind.EXITED, log.outcome())
+        caller.send(FrameKind.OUTPUT, b"\1" + data)
+    caller.send(FrameKind.EXITED, log.outcome())
 
 
 def _free_port() -> int:

@@ -19,7 +19,7 @@ _RELEASE_WAIT_S = 2.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RunResult:
     exit_status: int
     detached_id: str | None = None
 
@@ -40,14 +40,14 @@ async def where_allowed(terms: Terms, machines: Machines, *, anywhere: bool) -> 
     return reporter.terms_here(terms, machines.prefix)
 
 
-class Dispatch:
+class RemoteRun:
     def __init__(
         self, client: AsyncClient, machines: Machines, task: Task, say: Callable[[str], None]
     ) -> None:
         self._client, self._machines, self._task, self._say = client, machines, task, say
         self._ranks: Ranks | None = None
 
-    async def run(self, terms: Terms, on_queued: OnQueued) -> Outcome:
+    async def run(self, terms: Terms, on_queued: OnQueued) -> RunResult:
         """A signal before the start withdraws the request, and gives 128 + N. Closes the client."""
         work, interruptions = asyncio.ensure_future(self._run(terms, on_queued)), []
 
@@ -62,9 +62,9 @@ class Dispatch:
             await asyncio.wait([work])
         finally:
             await self._client.close(_RELEASE_WAIT_S)
-        return Outcome(128 + interruptions[0]) if work.cancelled() else work.result()
+        return RunResult(128 + interruptions[0]) if work.cancelled() else work.result()
 
-    async def _run(self, terms: Terms, on_queued: OnQueued) -> Outcome:
+    async def _run(self, terms: Terms, on_queued: OnQueued) -> RunResult:
         lease = await self._client.acquire(on_queued=on_queued, **terms)
         nodes = [slot.node for slot in lease.slots]
         places = await Addresses(self._client.nodes).places(nodes)
@@ -89,4 +89,4 @@ class Dispatch:
                 f"follow it with `slotbus logs {name}`; "
                 f"end it with `slotbus release {name} {lease.token}`"
             )
-        return Outcome(ending.exit_status, lease.request_id if is_detached else None)
+        return RunResult(ending.exit_status, lease.request_id if is_detached else None)

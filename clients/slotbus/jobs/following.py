@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from slotbus.bus import Bus, BusSettings
 from slotbus.client import AsyncClient
-from slotbus.jobs.frames import Kind, Order
+from slotbus.jobs.frames import FrameKind, Order
 from slotbus.jobs.log_files import Place, noted_places
 from slotbus.jobs.machines import Addresses, Machines
-from slotbus.jobs.ranks import Output, all_or_none
+from slotbus.jobs.ranks import RankOutput, all_or_none
 from slotbus.jobs.streams import Streams
 from slotbus.messages import Granted, MessageError, topics
 from slotbus.messages.answers import decode_answer
@@ -29,10 +29,10 @@ async def copy_logs(
     async def copy(rank: int, place: Place) -> None:
         link = await machines.connect(place, links)
         link.send(
-            Kind.ORDER, Order(settings.prefix, request_id, 0, rank, place.node, follow=follow)
+            FrameKind.ORDER, Order(settings.prefix, request_id, 0, rank, place.node, follow=follow)
         )
-        output = Output(streams, rank if is_gang else None)
-        while (heard := await link.receive())[0] == Kind.OUTPUT:
+        output = RankOutput(streams, rank if is_gang else None)
+        while (heard := await link.receive())[0] == FrameKind.OUTPUT:
             await output.add(heard[1])
             if output.unread:
                 return

@@ -20,7 +20,7 @@ HEADER = struct.Struct(">BI")
 CHUNK_BYTES = 64 * 1024
 
 
-class Kind(enum.IntEnum):
+class FrameKind(enum.IntEnum):
     ORDER = 1  # an Order
     FAILED = 2  # a Failure
     READY = 3  # a free port, or null
@@ -80,7 +80,7 @@ class Failure:
     is_taken: bool = False  # another command runs in the lease, which must be left alone
 
 
-def frame(kind: Kind, body: object = None) -> bytes:
+def frame(kind: FrameKind, body: object = None) -> bytes:
     """JSON's escapes carry arguments and folder names that are not UTF-8."""
     if isinstance(body, Order | Failure):
         body = dataclasses.asdict(body)
@@ -88,11 +88,11 @@ def frame(kind: Kind, body: object = None) -> bytes:
     return HEADER.pack(kind, len(raw)) + raw
 
 
-def decode(kind: int, raw: bytes) -> tuple[Kind, Any]:
-    return Kind(kind), raw if kind in (Kind.INPUT, Kind.OUTPUT) else json.loads(raw)
+def decode(kind: int, raw: bytes) -> tuple[FrameKind, Any]:
+    return FrameKind(kind), raw if kind in (FrameKind.INPUT, FrameKind.OUTPUT) else json.loads(raw)
 
 
-def read_frame(pipe: IO[bytes]) -> tuple[Kind, Any] | None:
+def read_frame(pipe: IO[bytes]) -> tuple[FrameKind, Any] | None:
     """None once the other end has gone."""
     header = pipe.read(HEADER.size)
     if len(header) < HEADER.size:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from slotbus.jobs import frames
-from slotbus.jobs.frames import Failure, Kind
+from slotbus.jobs.frames import Failure, FrameKind
 from slotbus.runtime.errors import SlotbusError
 
 _BUFFER_BYTES = 1024 * 1024
@@ -77,7 +77,7 @@ class Link:
         if self._writer and not self._writer.is_closing():
             self._writer.write(data)
 
-    def send(self, kind: Kind, body: object = None) -> None:
+    def send(self, kind: FrameKind, body: object = None) -> None:
         self.write(frames.frame(kind, body))
 
     async def skip_past(self, mark: bytes, trouble: str) -> None:
@@ -87,13 +87,13 @@ class Link:
             raise await self._broken(trouble) from None
         self._is_greeted = mark == frames.GREETING
 
-    async def receive(self) -> tuple[Kind, Any]:
+    async def receive(self) -> tuple[FrameKind, Any]:
         try:
             kind, length = frames.HEADER.unpack(await self._reader.readexactly(frames.HEADER.size))
-            heard = frames.decode(Kind(kind), await self._reader.readexactly(length))
+            heard = frames.decode(FrameKind(kind), await self._reader.readexactly(length))
         except (asyncio.IncompleteReadError, ValueError):
             raise await self._broken(f"lost the connection to {self.node}") from None
-        if heard[0] == Kind.FAILED:
+        if heard[0] == FrameKind.FAILED:
             failure = Failure(**heard[1] | {"detail": f"on {self.node}: {heard[1]['detail']}"})
             raise MachineError(self.node, failure)
         return heard

@@ -11,7 +11,7 @@ from typing import TypeVar
 from slotbus.client import AsyncLease
 from slotbus.jobs.command import ENDING_SIGNALS
 from slotbus.jobs.environment import rank_variables
-from slotbus.jobs.frames import Kind, Order
+from slotbus.jobs.frames import FrameKind, Order
 from slotbus.jobs.link import Link, MachineError
 from slotbus.jobs.log_files import Place
 from slotbus.jobs.machines import Machines
@@ -38,14 +38,14 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Ending:
+class RankExit:
     rank: int
     exit_status: int
     was_evicted: bool = False
     error: MachineError | None = None
 
 
-class Output:
+class RankOutput:
     """One link's OUTPUT frames, on their way to the streams."""
 
     def __init__(self, streams: Streams, rank: int | None) -> None:
@@ -98,13 +98,13 @@ class Ranks:
     def signal(self, number: int) -> bool:
         """False if there is nothing yet to send it to."""
         self.was_interrupted |= number in ENDING_SIGNALS and not self._is_over
-        self._tell_all(Kind.SIGNAL, signal.Signals(number).name)
+        self._tell_all(FrameKind.SIGNAL, signal.Signals(number).name)
         return bool(self._links)
 
     def stop(self) -> None:
-        self._tell_all(Kind.STOP)
+        self._tell_all(FrameKind.STOP)
 
-    async def run(self, on_ready: Callable[[], None] = lambda: None) -> Ending:
+    async def run(self, on_ready: Callable[[], None] = lambda: None) -> RankExit:
         """Gives the ending that decides the whole. Leaves releasing the lease to the caller."""
         self._lease.on_change(self._pass_on_notice)
         try:
@@ -113,7 +113,7 @@ class Ranks:
                 on_ready()
                 self._links = [link for link, _ in ready]
                 for rank, link in enumerate(self._links):
-                    link.send(Kind.GO, self._variables(rank, port=ready[0][1]))
+                    link.send(FrameKind.GO, self._variables(rank, port=ready[0][1]))
                 ending = await self._watch()
                 self._is_over = True
             if ending.error:
@@ -143,7 +143,7 @@ class Ranks:
             detach=task.detach,
         )
         link = await machines.connect(place, links)
-        link.send(Kind.ORDER, order)
+        link.send(FrameKind.ORDER, order)
         return link, (await link.receive())[1]
 
     def _variables(self, rank: int, port: int) -> dict[str, str]:
@@ -154,8 +154,8 @@ class Ranks:
         cards = sum(device.resource == "gpu" for device in self._lease.slots[rank].devices)
         return rank_variables(rank, len(self._places), cards, address, port)
 
-    async def _watch(self) -> Ending:
-        endings: list[Ending] = []
+    async def _watch(self) -> RankExit:
+        endings: list[RankExit] = []
         stoppers: list[asyncio.Task[None]] = []
 
         async def watch(rank: int) -> None:
@@ -171,42 +171,42 @@ class Ranks:
         # One that the pool stopped, or refused, for another's failure may be the first to say so.
         return min(endings, key=lambda e: (not e.exit_status, e.was_evicted))
 
-    async def _end_others(self, failed: Ending) -> None:
+    async def _end_others(self, failed: RankExit) -> None:
         """The pool ends them too if it can, and a second SIGTERM could spoil a checkpoint."""
         if not failed.error and await self._lease.wait_lost(_LEASE_END_WAIT_S):
             await asyncio.sleep(STOP_GRACE_S)
         self.stop()
 
-    async def _follow(self, rank: int) -> Ending:
-        link, ending = self._links[rank], Ending(rank, 0)
-        output = Output(self._streams, rank if len(self._links) > 1 else None)
+    async def _follow(self, rank: int) -> RankExit:
+        link, ending = self._links[rank], RankExit(rank, 0)
+        output = RankOutput(self._streams, rank if len(self._links) > 1 else None)
         has_started = False
         try:
             with contextlib.ExitStack() as running:
                 while True:
                     match await link.receive():
-                        case Kind.OUTPUT, body:
+                        case FrameKind.OUTPUT, body:
                             await output.add(body)
                             if body[0] in output.unread:
-                                link.send(Kind.CLOSE, body[0])
-                        case Kind.TAKEN, _:
+                                link.send(FrameKind.CLOSE, body[0])
+                        case FrameKind.TAKEN, _:
                             self._streams.on_taken()
-                        case Kind.EVICTED, _:
+                        case FrameKind.EVICTED, _:
                             ending = dataclasses.replace(ending, was_evicted=True)
-                        case Kind.STARTED, _:
+                        case FrameKind.STARTED, _:
                             self.started, has_started = self.started + 1, True
                             if self._task.detach:
                                 return ending
                             running.enter_context(self._streams.feeding(link))
-                        case Kind.EXITED, exit_status:
+                        case FrameKind.EXITED, exit_status:
                             return dataclasses.replace(ending, exit_status=exit_status)
         except MachineError as error:
             was_too_late = not has_started and "lease has ended" in str(error)
-            return Ending(rank, error.exit_status, was_too_late, error)
+            return RankExit(rank, error.exit_status, was_too_late, error)
         finally:
             await output.finish()
 
-    def _tell_all(self, kind: Kind, body: object = None) -> None:
+    def _tell_all(self, kind: FrameKind, body: object = None) -> None:
         for link in self._links:
             link.send(kind, body)
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slotbus.jobs.descriptors import read_some, write_all
-from slotbus.jobs.frames import GREETING, Kind, Wiring, frame, read_frame
+from slotbus.jobs.frames import GREETING, FrameKind, Wiring, frame, read_frame
 
 STOP_GRACE_S = 10.0
 # TCP learns that a caller has vanished only by sending to it.
@@ -24,20 +24,20 @@ _IUTF8 = 0o40000
 _END_OF_FILE = b"\4"
 
 
-class Caller:
+class CallerPipe:
     """The `run` at the other end of standard input and output."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._write(GREETING)
 
-    def receive(self) -> tuple[Kind, Any] | None:
+    def receive(self) -> tuple[FrameKind, Any] | None:
         try:
             return read_frame(sys.stdin.buffer)
         except OSError:
             return None
 
-    def send(self, kind: Kind, body: object = None) -> None:
+    def send(self, kind: FrameKind, body: object = None) -> None:
         self._write(frame(kind, body))
 
     def is_still_there(self) -> bool:
@@ -103,7 +103,7 @@ class Plumbing:
 class Relay:
     """A thread for each thing that can block, so that a signal never waits behind data."""
 
-    def __init__(self, caller: Caller, pid: int, plumbing: Plumbing) -> None:
+    def __init__(self, caller: CallerPipe, pid: int, plumbing: Plumbing) -> None:
         self._caller, self._pid, self._plumbing = caller, pid, plumbing
         self._typed: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._unread: set[int] = set()
@@ -115,7 +115,7 @@ class Relay:
             _thread(work)
         with os.fdopen(events, "rb") as pipe:
             while event := read_frame(pipe):
-                if until_started and event[0] == Kind.STARTED:
+                if until_started and event[0] == FrameKind.STARTED:
                     self._is_over = True
                     self._caller.send(*event)
                     return
@@ -124,7 +124,7 @@ class Relay:
         code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         for pump in pumps:
             pump.join()
-        self._caller.send(Kind.EXITED, code if code >= 0 else 128 - code)
+        self._caller.send(FrameKind.EXITED, code if code >= 0 else 128 - code)
 
     def _pump(self, number: int, descriptor: int) -> None:
         is_terminal = descriptor == self._plumbing.terminal
@@ -134,7 +134,7 @@ class Relay:
                 if select.select([descriptor], [], [], 0 if was_over else _POLL_S)[0]:
                     if not (data := read_some(descriptor)):
                         return
-                    self._caller.send(Kind.OUTPUT, bytes([number]) + data)
+                    self._caller.send(FrameKind.OUTPUT, bytes([number]) + data)
                 elif was_over:
                     return
             os.close(descriptor)  # the job's next write fails, as it would beside the reader
@@ -146,26 +146,26 @@ class Relay:
         with contextlib.suppress(OSError):  # the job reads no more
             while (data := self._typed.get()) or is_terminal:
                 write_all(descriptor, data or _END_OF_FILE)
-                self._caller.send(Kind.TAKEN)
+                self._caller.send(FrameKind.TAKEN)
             os.close(descriptor)
 
     def _probe(self) -> None:
         while True:
             time.sleep(_PROBE_S)
-            self._caller.send(Kind.OUTPUT, b"\1")
+            self._caller.send(FrameKind.OUTPUT, b"\1")
 
     def _obey(self) -> None:
         while heard := self._caller.receive():
             match heard:
-                case Kind.INPUT, data:
+                case FrameKind.INPUT, data:
                     self._typed.put(data)
-                case Kind.CLOSE, number:
+                case FrameKind.CLOSE, number:
                     self._unread.add(number)
-                case Kind.SIGNAL, name:
+                case FrameKind.SIGNAL, name:
                     self._signal(signal.Signals[name])
-                case Kind.RESIZE, size if self._plumbing.terminal is not None:
+                case FrameKind.RESIZE, size if self._plumbing.terminal is not None:
                     termios.tcsetwinsize(self._plumbing.terminal, size)
-                case Kind.STOP, _:
+                case FrameKind.STOP, _:
                     self._stop()
         self._stop()
 

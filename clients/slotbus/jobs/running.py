@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from slotbus.client import AsyncClient, AsyncLease, Terms
-from slotbus.client.local import Attached, LocalReporter, RefusedError, TakenError
+from slotbus.client.local import LocalReporter, RefusedError, SlotHandle, TakenError
 from slotbus.client.tracker import OnQueued
 from slotbus.jobs.command import Command
 from slotbus.messages.local import Told
@@ -21,7 +21,7 @@ _REMEMBERED_REMARKS = 20
 
 
 @dataclass
-class Job:
+class LocalJob:
     """A command, and how it is to be run."""
 
     command: Command
@@ -66,12 +66,12 @@ def supervise(command: Command, main: Callable[[], Awaitable[int]]) -> int:
 
 
 async def exec_in_lease(
-    job: Job, request_id: str, token: int | None = None, slot: int | None = None
+    job: LocalJob, request_id: str, token: int | None = None, slot: int | None = None
 ) -> int:
     return await _run(job, await _attach(job, request_id, token, slot))
 
 
-async def lead_slot(job: Job, request_id: str, token: int, slot: int) -> int:
+async def lead_slot(job: LocalJob, request_id: str, token: int, slot: int) -> int:
     """Like `exec_in_lease`, but only as the slot's first command."""
     attached = await _attach(job, request_id, token, slot)
     if not attached.is_main:
@@ -80,7 +80,7 @@ async def lead_slot(job: Job, request_id: str, token: int, slot: int) -> int:
 
 
 async def run_in_new_lease(
-    job: Job, client: AsyncClient, terms: Terms, on_queued: OnQueued | None = None
+    job: LocalJob, client: AsyncClient, terms: Terms, on_queued: OnQueued | None = None
 ) -> int:
     """Waits for a slot on the reporter's machine. Closes the client."""
     try:
@@ -99,7 +99,9 @@ async def run_in_new_lease(
         await client.close(_RELEASE_WAIT_S)
 
 
-async def _attach(job: Job, request_id: str, token: int | None, slot: int | None) -> Attached:
+async def _attach(
+    job: LocalJob, request_id: str, token: int | None, slot: int | None
+) -> SlotHandle:
     slow = asyncio.get_running_loop().call_later(
         _SAY_WAITING_AFTER_S, job.say, f"waiting for the pool to attach {request_id}"
     )
@@ -117,7 +119,7 @@ async def _attach(job: Job, request_id: str, token: int | None, slot: int | None
         slow.cancel()
 
 
-async def _run(job: Job, attached: Attached) -> int:
+async def _run(job: LocalJob, attached: SlotHandle) -> int:
     if caveat := job.reporter.welcome.caveat:
         job.say(f"not confined: only environment variables hide other GPUs, as {caveat}")
     job.on_started()
@@ -134,6 +136,6 @@ async def _run(job: Job, attached: Attached) -> int:
     return exit_status
 
 
-def _pass_on_notice(job: Job, lease: AsyncLease) -> None:
+def _pass_on_notice(job: LocalJob, lease: AsyncLease) -> None:
     if lease.notices and not lease.lost:
         job.say(lease.notices[-1].detail or lease.notices[-1].reason)

@@ -13,7 +13,7 @@ import tty
 from collections.abc import Callable, Iterator
 
 from slotbus.jobs.descriptors import read_some, write_all
-from slotbus.jobs.frames import CHUNK_BYTES, Kind, Wiring
+from slotbus.jobs.frames import CHUNK_BYTES, FrameKind, Wiring
 from slotbus.jobs.link import Link
 from slotbus.runtime.errors import SlotbusError
 
@@ -139,14 +139,14 @@ class Console(Streams):
 
     def _resize(self, link: Link) -> None:
         with contextlib.suppress(termios.error):
-            link.send(Kind.RESIZE, termios.tcgetwinsize(self.wiring.terminals[0]))
+            link.send(FrameKind.RESIZE, termios.tcgetwinsize(self.wiring.terminals[0]))
 
     def _read(self, loop: asyncio.AbstractEventLoop, link: Link) -> None:
         # In the background, a read of the terminal now fails, and does not stop the process.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTIN])
         with contextlib.suppress(RuntimeError):  # the loop has closed
             while self._room.acquire():
-                loop.call_soon_threadsafe(link.send, Kind.INPUT, data := _read_input())
+                loop.call_soon_threadsafe(link.send, FrameKind.INPUT, data := _read_input())
                 if not data and not os.isatty(0):
                     return
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from decimal import Decimal
 from typing import NamedTuple, Protocol
 
-from slotbus.isolation.processes import Process
+from slotbus.isolation.processes import ProcessId
 from slotbus.runtime.errors import SlotbusError
 
 DeviceNumber = tuple[int, int]
@@ -22,7 +22,7 @@ class Limits(NamedTuple):
     memory: int = 0
 
 
-class Enclosure(Protocol):
+class Sandbox(Protocol):
     """One slot's processes. It outlives the reporter, which reopens it from its `places`."""
 
     @property
@@ -34,12 +34,12 @@ class Enclosure(Protocol):
     def deny(self, denied: Collection[DeviceNumber]) -> None:
         """Add to what is denied."""
 
-    def add(self, process: Process) -> None: ...
+    def add(self, process: ProcessId) -> None: ...
 
-    def follow(self, process: Process, adopter: Process | None) -> None:
+    def follow(self, process: ProcessId, adopter: ProcessId | None) -> None:
         """Note a process that was added, now or before a restart, and who adopts its orphans."""
 
-    def let_out(self, process: Process, origin: str) -> None:
+    def let_out(self, process: ProcessId, origin: str) -> None:
         """Move a process back to where `origin`, its /proc/PID/cgroup from before, had it."""
 
     def pids(self) -> set[int]: ...
@@ -63,5 +63,5 @@ class Isolator(Protocol):
     def caveat(self) -> str:
         """What it cannot enforce and why, if anything."""
 
-    def enclosure(self, name: str) -> Enclosure:
-        """The enclosure of that name, whether it exists or not."""
+    def sandbox(self, name: str) -> Sandbox:
+        """The sandbox of that name, whether it exists or not."""

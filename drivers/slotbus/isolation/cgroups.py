@@ -10,7 +10,7 @@ from pathlib import Path
 from slotbus.isolation import hierarchies, processes
 from slotbus.isolation.base import DeviceNumber, IsolationError, Limits
 from slotbus.isolation.device_filter import deny_devices
-from slotbus.isolation.processes import Process
+from slotbus.isolation.processes import ProcessId
 
 DEVICES, CPU, MEMORY = "devices", "cpu", "memory"
 _PERIOD_US = 100_000
@@ -45,16 +45,16 @@ class Cgroup:
             elif denied:
                 deny_devices(self._main, denied)
 
-    def add(self, process: Process) -> None:
+    def add(self, process: ProcessId) -> None:
         with _explained(f"cannot move process {process.pid} into {self._main}"):
             # The main one last, so that a process found there is in all of them.
             for folder in (*set(self._folders.values()) - {self._main}, self._main):
                 _move(process, folder)
 
-    def follow(self, process: Process, adopter: Process | None) -> None:
+    def follow(self, process: ProcessId, adopter: ProcessId | None) -> None:
         """The kernel keeps track."""
 
-    def let_out(self, process: Process, origin: str) -> None:
+    def let_out(self, process: ProcessId, origin: str) -> None:
         with _explained(f"cannot move process {process.pid} out of {self._main}"):
             for folder in set(self._folders.values()):
                 hierarchy = hierarchies.containing(folder)
@@ -102,7 +102,7 @@ class CgroupIsolator:
     parents: Mapping[str, Path]
     caveat: str = ""
 
-    def enclosure(self, name: str) -> Cgroup:
+    def sandbox(self, name: str) -> Cgroup:
         return Cgroup({purpose: str(parent / name) for purpose, parent in self.parents.items()})
 
 
@@ -138,7 +138,7 @@ def _limit_cpu(folder: Path, quota_us: int) -> None:
         write(folder / "cpu.cfs_quota_us", quota_us)
 
 
-def _move(process: Process, folder: Path) -> None:
+def _move(process: ProcessId, folder: Path) -> None:
     if not process.is_alive():
         raise IsolationError(f"process {process.pid} has ended")
     write(folder / "cgroup.procs", process.pid)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from slotbus.isolation import cgroups, hierarchies, processes
-from slotbus.isolation.base import Enclosure, IsolationError, Isolator, Limits
+from slotbus.isolation.base import IsolationError, Isolator, Limits, Sandbox
 from slotbus.isolation.cgroups import CPU, DEVICES, MEMORY, Cgroup, CgroupIsolator
 from slotbus.isolation.hierarchies import UNIFIED
 from slotbus.isolation.tracking import EnvironmentIsolator, TrackedProcesses
@@ -42,8 +42,8 @@ def choose_isolator(mode: Mode = "auto", parent: Path | None = None) -> Isolator
     return EnvironmentIsolator("; ".join(failures))
 
 
-def reopen(name: str, places: Mapping[str, str]) -> Enclosure:
-    """An enclosure as it was made, though the reporter's mode or parent may have changed."""
+def reopen(name: str, places: Mapping[str, str]) -> Sandbox:
+    """A sandbox as it was made, though the reporter's mode or parent may have changed."""
     return Cgroup(places) if places else TrackedProcesses(name)
 
 
@@ -99,7 +99,7 @@ def _delegates(parent: Path, controller: str) -> bool:
 
 
 def _probe(parents: Mapping[str, Path]) -> None:
-    probe = CgroupIsolator("", parents).enclosure(f"slotbus-probe-{secrets.token_hex(4)}")
+    probe = CgroupIsolator("", parents).sandbox(f"slotbus-probe-{secrets.token_hex(4)}")
     try:
         probe.create([_ANY_DEVICE], Limits())
     finally:

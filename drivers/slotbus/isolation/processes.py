@@ -14,19 +14,19 @@ class Status(NamedTuple):
     is_dead: bool
 
 
-class Process(NamedTuple):
+class ProcessId(NamedTuple):
     """A pid is used again; a pid with its start time, in clock ticks since boot, is not."""
 
     pid: int
     started: int
 
     @classmethod
-    def find(cls, pid: int) -> "Process | None":
+    def find(cls, pid: int) -> "ProcessId | None":
         status = read_status(pid)
         return cls(pid, status.started) if status and not status.is_dead else None
 
     def is_alive(self) -> bool:
-        return Process.find(self.pid) == self
+        return ProcessId.find(self.pid) == self
 
     def signal(self, number: int) -> None:
         if self.is_alive():

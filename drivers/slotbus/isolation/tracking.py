@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from slotbus.isolation import processes
 from slotbus.isolation.base import DeviceNumber, Limits
-from slotbus.isolation.processes import Process, Status
+from slotbus.isolation.processes import ProcessId, Status
 
 MARKER_VARIABLE = "SLOTBUS_JOB"
-"""Holds the enclosure's name, by which a process is found after it has left its parent."""
+"""Holds the sandbox's name, by which a process is found after it has left its parent."""
 
 
 class TrackedProcesses:
@@ -17,10 +17,10 @@ class TrackedProcesses:
     def __init__(self, name: str) -> None:
         self.places: dict[str, str] = {}
         self._marker = f"{MARKER_VARIABLE}={name}".encode()
-        self._members: set[Process] = set()
-        self._unmarked: set[Process] = set()
-        self._outside: set[Process] = set()
-        self._adopters: dict[Process, int] = {}
+        self._members: set[ProcessId] = set()
+        self._unmarked: set[ProcessId] = set()
+        self._outside: set[ProcessId] = set()
+        self._adopters: dict[ProcessId, int] = {}
 
     def create(self, denied: Collection[DeviceNumber], limits: Limits) -> None:
         """There is nothing to set up."""
@@ -28,34 +28,34 @@ class TrackedProcesses:
     def deny(self, denied: Collection[DeviceNumber]) -> None:
         """Only variables hide devices here."""
 
-    def add(self, process: Process) -> None:
+    def add(self, process: ProcessId) -> None:
         """The children that it already has are no part of the job."""
         self._outside |= {
-            Process(pid, status.started)
+            ProcessId(pid, status.started)
             for pid, status in processes.living().items()
             if status.parent == process.pid
         } - self._members
         self._outside.discard(process)
         self.follow(process, None)
 
-    def follow(self, process: Process, adopter: Process | None) -> None:
+    def follow(self, process: ProcessId, adopter: ProcessId | None) -> None:
         self._members = self._members | {process}
         if adopter:
             self._adopters[adopter] = process.started
 
-    def let_out(self, process: Process, origin: str) -> None:
+    def let_out(self, process: ProcessId, origin: str) -> None:
         self.pids()
         self._members = self._members - {process}
         self._outside.add(process)
 
     def pids(self) -> set[int]:
         statuses = processes.living()
-        everyone = {Process(pid, status.started) for pid, status in statuses.items()}
+        everyone = {ProcessId(pid, status.started) for pid, status in statuses.items()}
         candidates = everyone - self._outside
         marked = set(filter(self._is_marked, candidates - self._members - self._unmarked))
         self._unmarked = candidates - marked
         found = (self._members & candidates) | marked | self._orphans(candidates, statuses)
-        children: dict[int, list[Process]] = {}
+        children: dict[int, list[ProcessId]] = {}
         for process in candidates:
             children.setdefault(statuses[process.pid].parent, []).append(process)
         unvisited = list(found)
@@ -69,7 +69,7 @@ class TrackedProcesses:
     def holds(self, pid: int) -> bool:
         members = self._members
         while status := processes.read_status(pid):
-            process = Process(pid, status.started)
+            process = ProcessId(pid, status.started)
             if process in self._outside:
                 return False
             if process in members or self._is_marked(process):
@@ -88,10 +88,12 @@ class TrackedProcesses:
     def remove(self) -> None:
         self._members = set()
 
-    def _is_marked(self, process: Process) -> bool:
+    def _is_marked(self, process: ProcessId) -> bool:
         return self._marker in processes.read_entry(process.pid, "environ").split(b"\0")
 
-    def _orphans(self, candidates: set[Process], statuses: Mapping[int, Status]) -> set[Process]:
+    def _orphans(
+        self, candidates: set[ProcessId], statuses: Mapping[int, Status]
+    ) -> set[ProcessId]:
         since = {a.pid: started for a, started in self._adopters.items() if a.is_alive()}
         return {
             process
@@ -106,5 +108,5 @@ class EnvironmentIsolator:
     caveat: str
     mode: str = "environment"
 
-    def enclosure(self, name: str) -> TrackedProcesses:
+    def sandbox(self, name: str) -> TrackedProcesses:
         return TrackedProcesses(name)

@@ -46,7 +46,7 @@ class SimulatedNode:
         return self._fixed + changing[1:]  # a small map's header is its first byte
 
 
-class Fleet:
+class SimulatedFleet:
     def __init__(self, inventories: Mapping[str, Inventory]) -> None:
         incarnation = secrets.token_hex(6)
         self._nodes = {

@@ -21,7 +21,7 @@ Phase = Literal["unclaimed", "launching", "running", "stopping", "stuck", "exite
 
 
 @dataclass
-class Slot:
+class LocalSlot:
     """All but the deadline survives a restart."""
 
     attachment: Attachment
@@ -91,11 +91,11 @@ class Restarted:
 
 
 @dataclass(frozen=True)
-class Tick:
+class TimePassed:
     pass
 
 
-Event = Asked | Withdrawn | Listed | Launched | MainEnded | Emptied | Restarted | Tick
+Event = Asked | Withdrawn | Listed | Launched | MainEnded | Emptied | Restarted | TimePassed
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Join:
 
 
 @dataclass(frozen=True)
-class Refuse:
+class RefuseAsk:
     ask: str
     detail: str
 
@@ -142,4 +142,4 @@ class Settle:
     key: SlotKey
 
 
-Action = Launch | Join | Refuse | Signal | Tell | Settle
+Action = Launch | Join | RefuseAsk | Signal | Tell | Settle

@@ -21,15 +21,15 @@ from slotbus.reporter.slot_events import (
     Launch,
     Launched,
     Listed,
+    LocalSlot,
     MainEnded,
-    Refuse,
+    RefuseAsk,
     Restarted,
     Settle,
     Signal,
-    Slot,
     SlotKey,
     Tell,
-    Tick,
+    TimePassed,
     Withdrawn,
     key_of,
 )
@@ -51,7 +51,7 @@ class Patience:
 
 class SlotBook:
     def __init__(
-        self, reporter: str, patience: Patience, applied: int = 0, slots: Iterable[Slot] = ()
+        self, reporter: str, patience: Patience, applied: int = 0, slots: Iterable[LocalSlot] = ()
     ) -> None:
         self.reporter = reporter
         self.applied = applied
@@ -99,7 +99,7 @@ class SlotBook:
     def _dispatch(self, event: Event, now: float) -> list[Action]:
         match event:
             case Asked() if len(self.asks) >= MAX_SLOTS_PER_NODE:
-                return [Refuse(event.ask, f"{len(self.asks):,} processes already wait to start")]
+                return [RefuseAsk(event.ask, f"{len(self.asks):,} processes already wait to start")]
             case Asked():
                 self.asks[event.ask] = event
             case Withdrawn():
@@ -108,7 +108,7 @@ class SlotBook:
                 return self._on_listed(event, now)
             case Restarted():
                 return self._on_restarted(event, now)
-            case Tick():
+            case TimePassed():
                 return [a for key in self.slots for a in self._on_deadline(key, now)]
             case _ if event.key in self.slots and not self.slots[event.key].is_final:
                 return self._on_process_event(event, now)
@@ -133,7 +133,7 @@ class SlotBook:
     def _on_listed(self, event: Listed, now: float) -> list[Action]:
         attachments = event.attachments
         actions: list[Action] = [
-            Refuse(refused.ask, refused.detail)
+            RefuseAsk(refused.ask, refused.detail)
             for refused in attachments.refused
             if self.asks.pop(refused.ask, None)
         ]
@@ -142,10 +142,10 @@ class SlotBook:
         mine = self._mine(attachments)
         for key, attachment in mine.items():
             if key in event.survivors and key not in self.slots:
-                self.slots[key] = Slot(attachment, "running")
+                self.slots[key] = LocalSlot(attachment, "running")
             elif key not in self.slots:
                 deadline = now + self._patience.unclaimed_s
-                self.slots[key] = Slot(attachment, "unclaimed", deadline=deadline)
+                self.slots[key] = LocalSlot(attachment, "unclaimed", deadline=deadline)
             actions += self._follow(key, attachment, now)
         if attachments.version > self.applied:
             for key in [key for key in self.slots if key not in mine]:
@@ -224,7 +224,7 @@ class SlotBook:
             del self.asks[asked.ask]
             slot = self.slots[key]
             if refusal := _refusal(asked, slot):
-                actions.append(Refuse(asked.ask, refusal))
+                actions.append(RefuseAsk(asked.ask, refusal))
             elif slot.phase == "running":
                 actions.append(Join(asked.ask, key))
             else:
@@ -237,7 +237,7 @@ class SlotBook:
         return {key_of(a): a for a in attachments.slots if a.reporter == self.reporter}
 
 
-def _matches(asked: Asked, slot: Slot) -> bool:
+def _matches(asked: Asked, slot: LocalSlot) -> bool:
     attachment = slot.attachment
     return (
         asked.request_id == attachment.request_id
@@ -246,7 +246,7 @@ def _matches(asked: Asked, slot: Slot) -> bool:
     )
 
 
-def _refusal(asked: Asked, slot: Slot) -> str | None:
+def _refusal(asked: Asked, slot: LocalSlot) -> str | None:
     lease, owner = slot.attachment.request_id, slot.attachment.owner
     if asked.uid != 0 and owner not in (None, asked.user, str(asked.uid)):
         return f"lease {lease} belongs to {owner}, not to {asked.user}"
@@ -255,7 +255,7 @@ def _refusal(asked: Asked, slot: Slot) -> str | None:
     return None
 
 
-def _report(slot: Slot) -> SlotReport:
+def _report(slot: LocalSlot) -> SlotReport:
     return SlotReport(
         state=slot.phase if slot.phase in ("stuck", "exited", "rebooted") else "running",
         request_id=slot.attachment.request_id,

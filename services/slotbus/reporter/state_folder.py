@@ -13,9 +13,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ValidationError
 
-from slotbus.isolation import Process
+from slotbus.isolation import ProcessId
 from slotbus.messages.codec import describe
-from slotbus.reporter.slot_events import Slot
+from slotbus.reporter.slot_events import LocalSlot
 from slotbus.runtime.errors import ConfigError
 from slotbus.runtime.logs import get_logger
 
@@ -26,22 +26,22 @@ _LOCK_WAIT_S = 3.0
 log = get_logger()
 
 
-class Member(BaseModel):
+class JobProcess(BaseModel):
     """A process that a caller put in a slot."""
 
     ask: str
     uid: int
-    process: Process
+    process: ProcessId
     is_main: bool
-    adopter: Process | None = None
+    adopter: ProcessId | None = None
     origin: str | None = None
     """The /proc/PID/cgroup to go back to, for a caller that put itself in."""
 
 
 class StoredSlot(BaseModel):
-    slot: Slot
+    slot: LocalSlot
     places: dict[str, str] = {}
-    members: list[Member] = []
+    members: list[JobProcess] = []
 
 
 class State(BaseModel):

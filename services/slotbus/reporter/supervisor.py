@@ -7,15 +7,15 @@ import time
 from collections.abc import Callable
 
 from slotbus.devices.monitor import MachineSnapshot
-from slotbus.isolation import Enclosure, IsolationError, Isolator, processes, reopen
+from slotbus.isolation import IsolationError, Isolator, Sandbox, processes, reopen
 from slotbus.messages import Attachments, local
 from slotbus.reporter import slot_events as ev
 from slotbus.reporter.device_access import DeviceAccess
-from slotbus.reporter.job import Job, vouched_member
+from slotbus.reporter.job import SupervisedJob, vouched_member
 from slotbus.reporter.slot_events import SlotKey, key_of
 from slotbus.reporter.slots import Patience, SlotBook
 from slotbus.reporter.socket_server import Caller
-from slotbus.reporter.state_folder import Member, State, StateFolder, StoredSlot
+from slotbus.reporter.state_folder import JobProcess, State, StateFolder, StoredSlot
 from slotbus.runtime.errors import ConfigError
 from slotbus.runtime.logs import get_logger
 
@@ -49,11 +49,13 @@ class Supervisor:
         slots = [entry.slot for entry in stored.slots]
         self.book = SlotBook(stored.reporter, patience, stored.applied, slots)
         has_rebooted, stored.boot_id = stored.boot_id != processes.boot_id(), processes.boot_id()
-        self._jobs: dict[SlotKey, Job] = {}
+        self._jobs: dict[SlotKey, SupervisedJob] = {}
         for entry in stored.slots:
             if not (has_rebooted or entry.slot.is_final or entry.slot.phase == "unclaimed"):
                 key = key_of(entry.slot.attachment)
-                self._jobs[key] = Job(key, reopen(self._name(key), entry.places), entry.members)
+                self._jobs[key] = SupervisedJob(
+                    key, reopen(self._name(key), entry.places), entry.members
+                )
         self._handle(ev.Restarted(has_rebooted))
 
     @property
@@ -65,7 +67,7 @@ class Supervisor:
 
     def is_leased(self, pid: int) -> bool:
         """Called from the device monitor's thread."""
-        return any(job.enclosure.holds(pid) for job in list(self._jobs.values()))
+        return any(job.sandbox.holds(pid) for job in list(self._jobs.values()))
 
     def on_cluster(self, cluster: str) -> None:
         """Another cluster has another ledger, whose versions and tokens mean other things."""
@@ -88,9 +90,9 @@ class Supervisor:
         survivors = set()
         if attachments.version >= self.book.applied:
             for key in self.book.strangers(attachments):
-                if (enclosure := self._enclosure(key)).pids():
+                if (sandbox := self._sandbox(key)).pids():
                     log.warning("found a job that the state folder lacks", token=key.token)
-                    self._jobs[key] = Job(key, enclosure)
+                    self._jobs[key] = SupervisedJob(key, sandbox)
                     survivors.add(key)
         self._handle(ev.Listed(attachments, frozenset(survivors)))
 
@@ -104,7 +106,7 @@ class Supervisor:
             attachment = self.book.slots[key].attachment
             try:
                 if self._access.knows(attachment):
-                    job.enclosure.deny(appeared & self._access.denied(attachment))
+                    job.sandbox.deny(appeared & self._access.denied(attachment))
             except IsolationError as error:
                 log.error("a running job can open a new device", cause=str(error))
 
@@ -134,7 +136,7 @@ class Supervisor:
             if event := job.observe(self.book.slots[key], now):
                 self._handle(event)
         if any(slot.deadline and slot.deadline <= now for slot in self.book.slots.values()):
-            self._handle(ev.Tick())
+            self._handle(ev.TimePassed())
         if self._is_stranded and not self.book.has_processes():
             self.on_cluster(self._cluster)
             self._on_change()
@@ -171,7 +173,7 @@ class Supervisor:
             raise IsolationError("that ask is another user's")
         if known := self._member(caller, start.ask) or self._found_again(caller, start):
             job, member = known
-            if not start.resume and not job.enclosure.holds(member.process.pid):
+            if not start.resume and not job.sandbox.holds(member.process.pid):
                 self._dismiss(job, member, None)
                 raise IsolationError("the reporter stopped before the process was confined")
             self._callers[start.ask] = (caller, start)
@@ -186,7 +188,7 @@ class Supervisor:
             who = caller.user, caller.uid
             self._handle(ev.Asked(start.ask, start.request_id, *who, start.token, start.slot))
 
-    def _member(self, caller: Caller, ask: str) -> tuple[Job, Member] | None:
+    def _member(self, caller: Caller, ask: str) -> tuple[SupervisedJob, JobProcess] | None:
         for job in self._jobs.values():
             if member := job.members.get(ask):
                 if caller.uid not in (0, member.uid):
@@ -194,12 +196,14 @@ class Supervisor:
                 return job, member
         return None
 
-    def _found_again(self, caller: Caller, start: local.Start) -> tuple[Job, Member] | None:
+    def _found_again(
+        self, caller: Caller, start: local.Start
+    ) -> tuple[SupervisedJob, JobProcess] | None:
         """After the state folder was lost, a caller says which of a slot's processes is which."""
         if not start.resume or start.token is None or start.slot is None:
             return None
         job = self._jobs.get(SlotKey(start.token, start.slot))
-        if job is None or not job.enclosure.holds(start.child or caller.pid):
+        if job is None or not job.sandbox.holds(start.child or caller.pid):
             return None
         member = vouched_member(caller, start, is_main=start.resume == "main" and not job.main)
         job.enrol(member)
@@ -218,7 +222,7 @@ class Supervisor:
                 wait_s = self._patience.grace_s + self._patience.stuck_s + _SETTLING_MARGIN_S
         caller.send(local.Left(wait_s=wait_s))
 
-    def _dismiss(self, job: Job, member: Member, exit_status: int | None) -> None:
+    def _dismiss(self, job: SupervisedJob, member: JobProcess, exit_status: int | None) -> None:
         job.dismiss(member)
         if member.is_main:
             cause = job.cause_of_death(self.book.slots[job.key])
@@ -237,16 +241,16 @@ class Supervisor:
         self._save()
         self._on_change()
 
-    def _perform(self, action: ev.Action, slots: dict[SlotKey, ev.Slot]) -> ev.Event | None:
+    def _perform(self, action: ev.Action, slots: dict[SlotKey, ev.LocalSlot]) -> ev.Event | None:
         match action:
             case ev.Launch():
-                self._jobs[action.key] = job = Job(action.key, self._enclosure(action.key))
+                self._jobs[action.key] = job = SupervisedJob(action.key, self._sandbox(action.key))
                 if failure := self._admit(job, action.ask, is_main=True):
                     return ev.MainEnded(action.key, None, failure)
                 return ev.Launched(action.key)
             case ev.Join():
                 self._admit(self._jobs[action.key], action.ask, is_main=False)
-            case ev.Refuse():
+            case ev.RefuseAsk():
                 self._refuse(action.ask, action.detail)
             case ev.Signal():
                 self._jobs[action.key].signal(action.name)
@@ -257,7 +261,7 @@ class Supervisor:
                 self._settle(action.key, slots[action.key])
         return None
 
-    def _admit(self, job: Job, ask: str, *, is_main: bool) -> str | None:
+    def _admit(self, job: SupervisedJob, ask: str, *, is_main: bool) -> str | None:
         """Store, confine, confirm. Gives the reason if the process may not run after all."""
         caller, start = self._callers[ask]
         attachment = self.book.slots[job.key].attachment
@@ -277,13 +281,13 @@ class Supervisor:
         self._confirm(job, member)
         return None
 
-    def _confirm(self, job: Job, member: Member) -> None:
+    def _confirm(self, job: SupervisedJob, member: JobProcess) -> None:
         caller, start = self._callers[member.ask]
         attachment = self.book.slots[job.key].attachment
         env = self._access.environment(
             attachment,
             self._name(job.key),
-            is_confined=bool(job.enclosure.places),
+            is_confined=bool(job.sandbox.places),
             index_mode=start.index_mode,
         )
         token, slot = job.key
@@ -296,25 +300,25 @@ class Supervisor:
         caller, _ = self._callers.pop(ask)
         caller.send(local.Refused(detail=detail))
 
-    def _settle(self, key: SlotKey, slot: ev.Slot) -> None:
+    def _settle(self, key: SlotKey, slot: ev.LocalSlot) -> None:
         self.outcomes[slot.phase] += 1
         lease = slot.attachment.request_id
         log.info(slot.phase, lease=lease, status=slot.exit_status, detail=slot.detail)
         if slot.is_final and key in self._jobs:
-            self._jobs.pop(key).enclosure.remove()
+            self._jobs.pop(key).sandbox.remove()
         if caller := self._leaving.pop(key, None):
             caller.send(local.Left(detail=slot.detail))
 
     def _name(self, key: SlotKey) -> str:
         return f"slotbus-{self._stored.reporter}-{key.token}-{key.slot}"
 
-    def _enclosure(self, key: SlotKey) -> Enclosure:
-        return self._isolator.enclosure(self._name(key))
+    def _sandbox(self, key: SlotKey) -> Sandbox:
+        return self._isolator.sandbox(self._name(key))
 
     def _save(self, *, force: bool = False) -> bool:
         self._stored.applied = self.book.applied
         self._stored.slots = [
-            StoredSlot(slot=slot, places=job.enclosure.places, members=list(job.members.values()))
+            StoredSlot(slot=slot, places=job.sandbox.places, members=list(job.members.values()))
             if (job := self._jobs.get(key))
             else StoredSlot(slot=slot)
             for key, slot in self.book.slots.items()

@@ -18,7 +18,7 @@ _SHOWN = {"reporter", "incarnation", "applied", "inventory", "slots"}
 _FEW_SLOTS = 32
 
 
-class Beat(NamedTuple):
+class RawHeartbeat(NamedTuple):
     """A heartbeat that is unpacked but not yet validated, which most never need to be."""
 
     body: dict[str, Any]
@@ -43,7 +43,7 @@ class Beat(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class HeartbeatPart:
     """The part of a row that comes from one heartbeat."""
 
     reporter: str
@@ -70,18 +70,18 @@ class Report:
         whose = (source.reporter, source.incarnation)
         return cls(*whose, source.seq, time_ms, total, packed, _packed_usage(source))
 
-    def with_usage(self, beat: Beat, time_ms: int) -> "Report":
+    def with_usage(self, beat: RawHeartbeat, time_ms: int) -> "HeartbeatPart":
         """For a heartbeat that has the content of this one."""
         usage, whose = _packed_usage(Usage.from_wire(beat.body)), (self.reporter, self.incarnation)
-        return Report(*whose, beat.seq, time_ms, self.total, self.packed, usage)
+        return HeartbeatPart(*whose, beat.seq, time_ms, self.total, self.packed, usage)
 
-    def is_newer_than(self, other: "Report") -> bool:
+    def is_newer_than(self, other: "HeartbeatPart") -> bool:
         if self.incarnation == other.incarnation:
             return self.seq > other.seq
         return self.time_ms > other.time_ms
 
 
-class Booking(NamedTuple):
+class AssignmentPart(NamedTuple):
     """The part of a row that comes from an assignment."""
 
     version: int = 0

@@ -5,7 +5,7 @@ from collections import OrderedDict
 _SHORTEST_BREAK_MS = 1500
 
 
-class Watch:
+class SilenceTimer:
     """Silence counts only over a stretch of the log that this table has read without a break.
 
     Before the first record, and across a stretch with no record at all, a quiet node cannot be

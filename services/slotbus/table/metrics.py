@@ -9,12 +9,12 @@ from prometheus_client.registry import Collector
 
 from slotbus.resources import SIZE_FIELDS, UNIT
 from slotbus.table.partition import PartitionTable
-from slotbus.table.totals import Amounts
+from slotbus.table.totals import NodeAmounts
 
 _STATES = ("alive", "cordoned", "silent", "stopped")
 
 
-class Metrics(Collector):
+class TableMetrics(Collector):
     """Gauges are worked out when scraped, so that they cost the stream nothing."""
 
     def __init__(self, registry: CollectorRegistry, tables: Mapping[int, PartitionTable]) -> None:
@@ -57,7 +57,7 @@ def _gauge(name: str, text: str, value: float) -> GaugeMetricFamily:
 def _resources(tables: list[PartitionTable]) -> GaugeMetricFamily:
     sums: Tally[tuple[str, str]] = Tally()
     for table in tables:
-        for kind, profile in zip(Amounts._fields, table.totals.sums, strict=True):
+        for kind, profile in zip(NodeAmounts._fields, table.totals.sums, strict=True):
             for name in table.totals.sums.total.units:
                 sums[name, kind] += profile.units.get(name, 0)
     family = GaugeMetricFamily(

@@ -9,7 +9,7 @@ from slotbus.messages import topics
 _CHECK_S = 0.02
 
 
-class Mirror:
+class RowMirror:
     """The last record of each key, undecoded. It follows every partition, to take over quickly."""
 
     def __init__(

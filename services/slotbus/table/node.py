@@ -5,8 +5,8 @@ from typing import Literal, Self
 
 from slotbus.messages import NodeRow, pack
 from slotbus.messages.table import SavedNode
-from slotbus.table.inputs import Booking, Report
-from slotbus.table.totals import Amounts
+from slotbus.table.inputs import AssignmentPart, HeartbeatPart
+from slotbus.table.totals import NodeAmounts
 
 Liveness = Literal["alive", "silent", "stopped"]
 
@@ -15,11 +15,11 @@ _MAP16 = b"\xde"
 
 
 @dataclass(slots=True)
-class Node:
+class NodeEntry:
     name: str
-    report: Report | None = None
+    report: HeartbeatPart | None = None
     """None, and so no row, before its first heartbeat and once it is forgotten."""
-    booking: Booking = field(default_factory=Booking)
+    booking: AssignmentPart = field(default_factory=AssignmentPart)
     liveness: Liveness = "silent"
     conflict: str | None = None
     forgotten_ms: int | None = None
@@ -41,7 +41,7 @@ class Node:
     def restored(cls, saved: SavedNode) -> Self:
         node = cls(
             saved.node,
-            booking=Booking.recalled(saved),
+            booking=AssignmentPart.recalled(saved),
             forgotten_ms=saved.forgotten_ms,
             superseded=dict(saved.superseded),
             version=saved.version,
@@ -69,7 +69,7 @@ class Node:
     def is_alive(self) -> bool:
         return self.liveness == "alive"
 
-    def show(self, report: Report) -> None:
+    def show(self, report: HeartbeatPart) -> None:
         if self.report and self.report.incarnation != report.incarnation:
             self.superseded[self.report.incarnation] = self.seq
             if len(self.superseded) > _SUPERSEDED_KEPT:
@@ -79,7 +79,7 @@ class Node:
 
     def learn(self, row: NodeRow) -> bool:
         """Take what is newer in a row of another owner's. True if its heartbeat was."""
-        report, booking = Report.of(row, row.reported_ms), Booking.recalled(row)
+        report, booking = HeartbeatPart.of(row, row.reported_ms), AssignmentPart.recalled(row)
         # `withheld` changes with no new assignment version, so the row's version breaks a tie.
         if (booking.version, row.version) > (self.booking.version, self.version):
             self.booking = booking
@@ -97,10 +97,10 @@ class Node:
             self.state, self.since_ms, self.conflict = row.state, row.since_ms, row.conflict
         return is_newer
 
-    def amounts(self) -> Amounts | None:
-        return Amounts.of(self.report.total, self.booking.allocated) if self.report else None
+    def amounts(self) -> NodeAmounts | None:
+        return NodeAmounts.of(self.report.total, self.booking.allocated) if self.report else None
 
-    def encode_row(self, partition: int, amounts: Amounts | None, now_ms: int) -> bytes | None:
+    def encode_row(self, partition: int, amounts: NodeAmounts | None, now_ms: int) -> bytes | None:
         """A NodeRow, made without pydantic. Notes `now_ms` if the state has changed."""
         if self.report is None or amounts is None:
             self.state = ""

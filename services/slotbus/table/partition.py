@@ -14,10 +14,10 @@ from slotbus.bus import partition_for
 from slotbus.messages import Assignment, Heartbeat, MessageError, NodeRow
 from slotbus.messages.nodes import progress_key
 from slotbus.messages.table import TICK_KEY, SavedNode, Tick
-from slotbus.table.inputs import Beat, Booking, Report
-from slotbus.table.liveness import Watch
-from slotbus.table.node import Liveness, Node
-from slotbus.table.totals import Totals
+from slotbus.table.inputs import AssignmentPart, HeartbeatPart, RawHeartbeat
+from slotbus.table.liveness import SilenceTimer
+from slotbus.table.node import Liveness, NodeEntry
+from slotbus.table.totals import PartitionTotals
 
 TICK_INTERVAL_S = 0.5
 USAGE_INTERVAL_MS = 10_000
@@ -33,7 +33,7 @@ _MAX_VERSION = 2**62
 KeyValue = tuple[bytes, bytes | None]
 
 
-class Note(NamedTuple):
+class LogEntry(NamedTuple):
     """Something for the log."""
 
     event: str
@@ -42,12 +42,12 @@ class Note(NamedTuple):
 
 
 @dataclass(slots=True)
-class Output:
+class TableOutput:
     published: list[KeyValue] = field(default_factory=list)
     """For the same partition of `slot-table`, in this order. None removes a row."""
     saved: list[KeyValue] = field(default_factory=list)
     """For the Faust table. None removes an entry."""
-    notes: list[Note] = field(default_factory=list)
+    notes: list[LogEntry] = field(default_factory=list)
     repaired: int = 0
 
 
@@ -57,12 +57,12 @@ class PartitionTable:
     def __init__(self, partition: int, partitions: int, owner: str, timeout_ms: int) -> None:
         """`owner` must differ from that of every earlier table of this partition."""
         self.partition, self._partitions, self._owner = partition, partitions, owner
-        self.nodes: dict[bytes, Node] = {}
-        self.totals = Totals()
-        self.watch = Watch(timeout_ms)
+        self.nodes: dict[bytes, NodeEntry] = {}
+        self.totals = PartitionTotals()
+        self.watch = SilenceTimer(timeout_ms)
         self.is_current = False
         self.progress_ms: int | None = None
-        self._rivals = Watch(timeout_ms)
+        self._rivals = SilenceTimer(timeout_ms)
         self._is_replaying = True
         self._ticks_made = self._tick_read = self._tick_needed = 0
         # Dicts serve as sets where order reaches the output, so that a run can be repeated.
@@ -71,7 +71,7 @@ class PartitionTable:
         self._forgotten: dict[bytes, None] = {}
         self._unechoed: dict[bytes, list[int]] = {}
         self._overwritten: dict[bytes, int] = {}
-        self._output = Output()
+        self._output = TableOutput()
 
     def restore(self, saved: Iterable[KeyValue], published: Mapping[bytes, bytes | None]) -> None:
         """Begin from the Faust table's entries and the last record of each key in `slot-table`."""
@@ -101,8 +101,8 @@ class PartitionTable:
         """The process stood still: publish nothing until a tick made from now on comes back."""
         self.is_current, self._tick_needed = False, self._ticks_made + 1
 
-    def take_output(self) -> Output:
-        output, self._output = self._output, Output()
+    def take_output(self) -> TableOutput:
+        output, self._output = self._output, TableOutput()
         return output
 
     def on_heartbeat(self, key: bytes | None, value: bytes | None, time_ms: int) -> None:
@@ -111,7 +111,7 @@ class PartitionTable:
         if key == TICK_KEY:
             self._on_tick(Tick.decode(value))
             return
-        beat, node = Beat.read(value), self.nodes.get(key or b"")
+        beat, node = RawHeartbeat.read(value), self.nodes.get(key or b"")
         if key and node and node.report and node.is_alive and beat.content == node.content:
             # It says no more than that the node is still there, and perhaps new usage.
             if beat.usage == node.usage or 0 <= time_ms - node.report.time_ms < USAGE_INTERVAL_MS:
@@ -123,7 +123,7 @@ class PartitionTable:
                 self._accept(key, node, beat, node.report.with_usage(beat, time_ms), "alive")
                 return
         heartbeat = Heartbeat.from_wire(beat.body)
-        key, report = self._checked_key(key, heartbeat.node), Report.of(heartbeat, time_ms)
+        key, report = self._checked_key(key, heartbeat.node), HeartbeatPart.of(heartbeat, time_ms)
         node = self._node(key)
         if self._is_outdated(node, heartbeat, time_ms):
             return
@@ -136,7 +136,7 @@ class PartitionTable:
         if value is None:  # only lets compaction remove the key
             return
         assignment = Assignment.decode(value)
-        key, booking = self._checked_key(key, assignment.node), Booking.of(assignment)
+        key, booking = self._checked_key(key, assignment.node), AssignmentPart.of(assignment)
         node = self._node(key)
         if booking.version < node.booking.version:
             return
@@ -167,11 +167,11 @@ class PartitionTable:
             self._resume_watching(key, node)
 
     def _restore_node(self, key: bytes, value: bytes | None) -> None:
-        node = Node.restored(SavedNode.decode(value))
+        node = NodeEntry.restored(SavedNode.decode(value))
         self.nodes[self._checked_key(key, node.name)] = node
         self._resume_watching(key, node)
 
-    def _resume_watching(self, key: bytes, node: Node) -> None:
+    def _resume_watching(self, key: bytes, node: NodeEntry) -> None:
         if node.is_alive:
             self.watch.doubt(node.name)
         else:
@@ -180,7 +180,7 @@ class PartitionTable:
             self._rivals.hear(node.name)
         self._drop_if_forgotten(key, node)
 
-    def _keep_row_if_right(self, key: bytes, node: Node, published: bytes | None) -> None:
+    def _keep_row_if_right(self, key: bytes, node: NodeEntry, published: bytes | None) -> None:
         node.version = max(node.version, self._overwritten.pop(key, 0))
         amounts = node.amounts()
         self.totals.count(node.name, amounts if node.is_alive else None)
@@ -199,12 +199,12 @@ class PartitionTable:
             raise MessageError(f"{name!r} belongs in partition {home}, by murmur2 of the key")
         return expected
 
-    def _node(self, key: bytes) -> Node:
+    def _node(self, key: bytes) -> NodeEntry:
         if key not in self.nodes:
-            self.nodes[key] = Node(key.decode())
+            self.nodes[key] = NodeEntry(key.decode())
         return self.nodes[key]
 
-    def _is_outdated(self, node: Node, heartbeat: Heartbeat, time_ms: int) -> bool:
+    def _is_outdated(self, node: NodeEntry, heartbeat: Heartbeat, time_ms: int) -> bool:
         if node.report is None:
             return node.forgotten_ms is not None and time_ms <= node.forgotten_ms
         # Faust resumes at the committed offset, which is older than what was restored.
@@ -216,13 +216,13 @@ class PartitionTable:
             return heartbeat.seq < node.seq or is_repeat
         return heartbeat.seq <= node.superseded.get(heartbeat.incarnation, -1)
 
-    def _is_rival(self, node: Node, heartbeat: Heartbeat) -> bool:
+    def _is_rival(self, node: NodeEntry, heartbeat: Heartbeat) -> bool:
         if not (node.report and node.is_alive) or self.watch.is_overdue(node.name):
             return False
         is_superseded = heartbeat.incarnation in node.superseded
         return is_superseded or heartbeat.reporter != node.report.reporter
 
-    def _on_rival(self, key: bytes, node: Node, rival: Heartbeat) -> None:
+    def _on_rival(self, key: bytes, node: NodeEntry, rival: Heartbeat) -> None:
         if rival.leaving:
             return
         self._rivals.advance(self.watch.now_ms)
@@ -236,7 +236,12 @@ class PartitionTable:
             self._changed(key, node)
 
     def _accept(
-        self, key: bytes, node: Node, beat: Beat, report: Report, liveness: Liveness
+        self,
+        key: bytes,
+        node: NodeEntry,
+        beat: RawHeartbeat,
+        report: HeartbeatPart,
+        liveness: Liveness,
     ) -> None:
         shown, was_validated = node.report, beat.content == node.content
         is_same_state = liveness == node.liveness
@@ -253,13 +258,13 @@ class PartitionTable:
         # Usage alone is not worth a changelog record.
         self._changed(key, node, save=not (was_validated and is_same_state))
 
-    def _hear(self, key: bytes, node: Node) -> None:
+    def _hear(self, key: bytes, node: NodeEntry) -> None:
         if node.is_alive:
             self.watch.hear(node.name)
         if node.forgotten_ms is not None and node.heard_ms > node.forgotten_ms:
             node.forgotten_ms, self._unsaved[key] = None, None
 
-    def _set_liveness(self, node: Node, liveness: Liveness) -> None:
+    def _set_liveness(self, node: NodeEntry, liveness: Liveness) -> None:
         if liveness != node.liveness and node.row is not None and not self._is_replaying:
             self._note(f"node is {liveness}", node.name)
         node.liveness = liveness
@@ -268,7 +273,7 @@ class PartitionTable:
         else:
             self.watch.drop(node.name)
 
-    def _drop_if_forgotten(self, key: bytes, node: Node) -> None:
+    def _drop_if_forgotten(self, key: bytes, node: NodeEntry) -> None:
         if node.forgotten_ms is not None and not node.is_alive:
             node.report, node.conflict, node.content = None, None, b""
             self._forgotten[key] = None
@@ -325,7 +330,7 @@ class PartitionTable:
                 self._rivals.drop(node.name)
                 self._output.saved.append((key, None))
 
-    def _changed(self, key: bytes, node: Node, *, save: bool = True) -> None:
+    def _changed(self, key: bytes, node: NodeEntry, *, save: bool = True) -> None:
         if save:
             self._unsaved[key] = None
         if node.report or node.row:
@@ -333,7 +338,7 @@ class PartitionTable:
             if self.is_current:
                 self._publish(key, node)
 
-    def _publish(self, key: bytes, node: Node) -> None:
+    def _publish(self, key: bytes, node: NodeEntry) -> None:
         if node.name in self.watch.in_doubt:
             return
         del self._unpublished[key]
@@ -359,4 +364,4 @@ class PartitionTable:
         self._output.saved.append((key, self.nodes[key].saved()))
 
     def _note(self, event: str, node: str, detail: str | None = None) -> None:
-        self._output.notes.append(Note(event, node, detail))
+        self._output.notes.append(LogEntry(event, node, detail))

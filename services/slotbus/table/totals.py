@@ -11,40 +11,40 @@ from slotbus.resources import GPU, SIZE_FIELDS, ResourceError, ResourceProfile
 _BASIC = ("cpu", GPU, *SIZE_FIELDS)
 
 
-class Amounts(NamedTuple):
+class NodeAmounts(NamedTuple):
     total: ResourceProfile = ResourceProfile.ZERO
     allocated: ResourceProfile = ResourceProfile.ZERO
     free: ResourceProfile = ResourceProfile.ZERO
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
-    def of(total: ResourceProfile, allocated: ResourceProfile) -> "Amounts":
+    def of(total: ResourceProfile, allocated: ResourceProfile) -> "NodeAmounts":
         taken = allocated
         if not total.covers(allocated):  # the machine shrank under its leases
             has = total.units
             taken = ResourceProfile.from_units(
                 {name: min(count, has.get(name, 0)) for name, count in allocated.units.items()}
             )
-        return Amounts(total, allocated, total.subtract(taken))
+        return NodeAmounts(total, allocated, total.subtract(taken))
 
 
-class Totals:
+class PartitionTotals:
     """Moves by merge and subtract as nodes come, change and go."""
 
     def __init__(self) -> None:
-        self.sums = Amounts()
-        self._counted: dict[str, Amounts] = {}
+        self.sums = NodeAmounts()
+        self._counted: dict[str, NodeAmounts] = {}
 
-    def count(self, node: str, amounts: Amounts | None) -> None:
+    def count(self, node: str, amounts: NodeAmounts | None) -> None:
         """Replace what `node` adds to the sums. None takes it out."""
         if amounts == self._counted.get(node):
             return
         if before := self._counted.pop(node, None):
-            self.sums = Amounts(*map(ResourceProfile.subtract, self.sums, before))
+            self.sums = NodeAmounts(*map(ResourceProfile.subtract, self.sums, before))
         if amounts:
             # A node that would take a sum past 2^63 bytes keeps its row, and is left out here.
             with contextlib.suppress(ResourceError):
-                self.sums = Amounts(*map(ResourceProfile.merge, self.sums, amounts))
+                self.sums = NodeAmounts(*map(ResourceProfile.merge, self.sums, amounts))
                 self._counted[node] = amounts
 
     def progress(self, partition: int, read_to_ms: int) -> Progress:

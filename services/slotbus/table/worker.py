@@ -12,8 +12,8 @@ from slotbus.messages.nodes import progress_key
 from slotbus.messages.table import TICK_KEY
 from slotbus.runtime.logs import get_logger
 from slotbus.runtime.vitals import Vitals
-from slotbus.table.metrics import Metrics
-from slotbus.table.mirror import Mirror
+from slotbus.table.metrics import TableMetrics
+from slotbus.table.mirror import RowMirror
 from slotbus.table.outbox import Outbox
 from slotbus.table.partition import TICK_INTERVAL_S, KeyValue, PartitionTable
 from slotbus.table.settings import TableSettings
@@ -33,8 +33,8 @@ class Worker:
         self._bus, self._settings, self._vitals = bus, settings, vitals
         self._partitions = bus.partition_counts[topics.HEARTBEATS]
         self._tables: dict[int, PartitionTable] = {}
-        self.metrics = Metrics(vitals.registry, self._tables)
-        self._mirror = Mirror(bus, self._on_published, self._start_over)
+        self.metrics = TableMetrics(vitals.registry, self._tables)
+        self._mirror = RowMirror(bus, self._on_published, self._start_over)
         self._rows, self._dead_letters = Outbox(bus.writer()), Outbox(bus.writer())
         self._tick_writer = bus.writer()
         self._tick_now = asyncio.Event()

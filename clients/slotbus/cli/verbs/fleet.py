@@ -25,10 +25,10 @@ def fleet(
 ) -> None:
     """Simulate a reporter for each machine of a node list."""
     from slotbus.devices.node_list import read_node_list
-    from slotbus.reporter.fleet import Fleet
+    from slotbus.reporter.fleet import SimulatedFleet
     from slotbus.runtime.service import ServiceSettings, run_service
 
     bus = options.bus_settings(kafka, prefix)
     settings = ServiceSettings.load(health_port=health_port)
-    simulated = Fleet(read_node_list(nodes))
+    simulated = SimulatedFleet(read_node_list(nodes))
     raise typer.Exit(run_service("fleet", settings, lambda vitals: simulated.serve(bus, vitals)))

@@ -15,7 +15,7 @@ from slotbus.runtime.errors import ConfigError
 
 if TYPE_CHECKING:
     from slotbus.client import Terms
-    from slotbus.jobs import Job
+    from slotbus.jobs import LocalJob
 
 app = typer.Typer()
 
@@ -113,7 +113,7 @@ def run(
     bus = options.bus_settings(kafka, prefix)
     command = arguments or []
 
-    def start(job: "Job") -> Awaitable[int]:
+    def start(job: "LocalJob") -> Awaitable[int]:
         client = AsyncClient(settings=bus, timeout_s=ANSWER_TIMEOUT_S)
         return run_in_new_lease(job, client, terms, say_queued)
 
@@ -150,7 +150,7 @@ def exec_(
     """Run a command in an existing lease. The slot ends with the first command run in it."""
     from slotbus.jobs import exec_in_lease
 
-    def start(job: "Job") -> Awaitable[int]:
+    def start(job: "LocalJob") -> Awaitable[int]:
         return exec_in_lease(job, request_id, token, slot)
 
     pool = options.bus_settings(kafka, prefix).prefix
@@ -160,14 +160,14 @@ def exec_(
 
 def _run_job(
     arguments: list[str],
-    start: Callable[["Job"], Awaitable[int]],
+    start: Callable[["LocalJob"], Awaitable[int]],
     prefix: str,
     node: str | None,
     state_dir: Path | None,
     index_mode: bool,
 ) -> int:
     from slotbus.client.local import LocalReporter
-    from slotbus.jobs import Command, Job, supervise
+    from slotbus.jobs import Command, LocalJob, supervise
 
     async def main() -> int:
         reporter = await LocalReporter.find(prefix, node=node, state_dir=state_dir)
@@ -175,7 +175,7 @@ def _run_job(
             raise ConfigError(
                 f"this machine is {reporter.welcome.node!r}, not {node!r}; see --anywhere"
             )
-        return await start(Job(command, reporter, print_error, index_mode))
+        return await start(LocalJob(command, reporter, print_error, index_mode))
 
     command = Command(arguments)
     return supervise(command, main)
