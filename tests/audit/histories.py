@@ -39,13 +39,15 @@ def wait_until_announced(pool):
 
 
 class Forger:
-    """Writes batches that stand, as a faulty allocator would. The real one must be stopped."""
+    """Writes committed batches, as a faulty allocator would. The real one must be stopped."""
 
     def __init__(self, pool):
-        self.wire, follower = pool.wire, Follower()
+        self.wire = pool.wire
+        follower = Follower()
         for record in self.wire.raw_records("ledger"):
             follower.feed(record.offset, record.timestamp, record.value)
-        self.seq, tip = follower.state.seq, follower.chain.tip
+        self.seq = follower.state.seq
+        tip = follower.chain.tip
         self.header = {"v": 1, "type": "batch", "number": tip.number, "id": tip.id}
         self.header |= {"leader": tip.leader, "offsets": tip.offsets, "announced": tip.announced}
         self.header |= {"announced_offsets": tip.announced_offsets}
@@ -54,31 +56,45 @@ class Forger:
         self.seq += 1
         return self.seq
 
-    def write(self, *decisions, stands=True, **fields):
-        link = {"number": self.header["number"] + 1, "id": new_id()}
-        batch = self.header | link | {"parent": self.header["id"] if stands else "another"} | fields
+    def write(self, *decisions, is_void=False, **fields):
+        parent = "another" if is_void else self.header["id"]
+        link = {"number": self.header["number"] + 1, "id": new_id(), "parent": parent}
+        batch = self.header | link | fields
         self.wire.send(batch | {"decisions": list(decisions)}, "ledger")
-        self.header = batch if stands else self.header
+        self.header = self.header if is_void else batch
 
     def decision(self, op, **fields):
         return {"op": op, "seq": self.next_seq()} | fields
 
-    def grant(self, profile=None, devices=(), terms=None, **fields):
+    def grant(self, profile=None, devices=(), terms=None, node="n1", **fields):
         cards = [{"id": f"GPU-n1-{n}", "index": n, "share": 1} | more for n, more in devices]
-        slots = [{"node": "n1", "profile": profile or {}, "devices": cards}]
+        slots = [{"node": node, "profile": profile or {}, "devices": cards}]
         whose = {"id": new_id(), "secret": None, "reply": 0, "terms": terms or {}}
         times = {"at": time.time(), "asked_at": time.time()}
         return self.decision("grant", slots=slots, **times, **whose) | fields
 
-    def attach(self, grant):
-        return self.decision("attach", id=grant["id"], slot=0, reporter="reporter-n1")
+    def queue(self, age_s=0, terms=None, **fields):
+        whose = {"id": new_id(), "secret": None, "reply": 0}
+        asked = {"at": time.time() - age_s, "terms": {"profile": {"cpu": 1}} | (terms or {})}
+        return self.decision("queue", reason="busy", detail="", **whose, **asked) | fields
+
+    def close(self, queue, reason):
+        whose = {"id": queue["id"], "secret": None, "reply": 0, "digest": b"", "token": None}
+        return self.decision("close", answer="rejected", reason=reason, detail="", **whose)
+
+    def warn(self, grant, reason, grace_s):
+        notice = {"reason": reason, "detail": "", "end_at": time.time() + grace_s, "for_id": None}
+        return self.decision("warn", id=grant["id"], **notice)
+
+    def attach(self, grant, reporter="reporter-n1"):
+        return self.decision("attach", id=grant["id"], slot=0, reporter=reporter)
 
     def end(self, grant, reason, **fields):
         lease = {"id": grant["id"], "token": grant["seq"], "at": time.time(), "detail": ""}
         return self.decision("end", reason=reason, **lease) | fields
 
-    def free(self, grant, applied):
-        return self.decision("free", node="n1", token=grant["seq"], slot=0, applied=applied)
+    def free(self, grant, applied, node="n1"):
+        return self.decision("free", node=node, token=grant["seq"], slot=0, applied=applied)
 
     def answer(self, grant, **fields):
         slots = [slot | {"env": {}} for slot in grant["slots"]]

@@ -18,7 +18,8 @@ def cut(pool, topic, keep=0):
 
 
 def test_a_busy_pool_passes_from_its_oldest_snapshot_and_what_is_gone_is_named(pool):
-    wire, stopping = pool.wire, threading.Event()
+    wire = pool.wire
+    stopping = threading.Event()
     pool.start("table")
     pool.start("allocator", env={"SLOTBUS_SNAPSHOT_EVERY": "8k", "SLOTBUS_HISTORY": "1k"})
     node = pool.add_node("n1", gpu=4)

@@ -7,27 +7,61 @@ import pytest
 
 from slotbus.audit.reading import audit_pool
 from tests.audit.histories import Forger, run_a_job, wait_until_announced
-from tests.support import new_id
+from tests.support import FakeNode, inventory, new_id
 
 
 class Scene(Forger):
     def __init__(self, pool, node):
         super().__init__(pool)
-        self.pool, self.node = pool, node
+        self.pool = pool
+        self.node = node
         self.first_report = self.report = audit_pool(pool.settings)
 
     def new_findings(self):
-        before, self.report = self.report, audit_pool(self.pool.settings)
+        before = self.report
+        self.report = audit_pool(self.pool.settings)
         return set(self.report.broken - before.broken)
 
     def send_request(self, type, request_id, **fields):
         message = {"v": 1, "type": type, "request_id": request_id} | fields
         return {"requests": self.wire.send(message).offset + 1}
 
+    def read_request(self, type, request_id, **fields):
+        """Send a message, and write that the leader has read it."""
+        self.write(offsets=self.header["offsets"] | self.send_request(type, request_id, **fields))
+
+    def report_machine(self, cards_of=None, reporter=None, **fields):
+        """One heartbeat of a new node with one card, which it may share with another node."""
+        name = new_id("node")
+        machine = inventory(cards_of.name if cards_of else name, gpu=1) | fields
+        node = FakeNode(self.wire, name, machine, reporter=reporter or new_id("reporter"))
+        node.update()
+        return node
+
+    def report_renamed(self, old):
+        return self.report_machine(old, old.heartbeat.reporter, former_names=[old.name])
+
+    def grant_card(self, node, share=1, **fields):
+        card = node.inventory.with_logical_gpus().devices[0]
+        return self.grant({}, [(0, {"id": card.id, "share": share})], node=node.name, **fields)
+
+    def rename(self, old, new):
+        return self.decision("rename", node=old.name, to=new.name)
+
+    def send_attachments(self, node, *grants):
+        slots = [
+            {"request_id": grant["id"], "token": grant["seq"], "slot": 0}
+            | {"reporter": node.heartbeat.reporter, "held": grant["slots"][0]}
+            for grant in grants
+        ]
+        message = {"v": 1, "type": "attachments", "node": node.name, "version": self.seq}
+        self.wire.send(message | {"slots": slots}, "attachments")
+
 
 @pytest.fixture(scope="module")
 def scene(module_pool):
-    pool, wire = module_pool, module_pool.wire
+    pool = module_pool
+    wire = pool.wire
     table, allocator = pool.start_core()
     node = pool.add_node("n1", gpu=8, card_memory=16 << 30)
     expiring = wire.request({"gpu": 1}, ttl_s=0.5)
@@ -73,12 +107,72 @@ def invented_capacity(s):
     s.write(s.decision("capacity", node="n1", total={"cpu": 16, "gpu": 16}))
 
 
+def invented_card(s):
+    s.write(s.grant({}, [(8, {})]))
+
+
+def logical_gpu_beyond_the_count(s):
+    node = s.report_machine(devices=[])
+    s.write(s.grant({}, [(1, {"id": "gpu-1"})], node=node.name))
+
+
+def card_granted_under_two_names(s):
+    old = s.report_machine()
+    s.write(s.grant_card(old), s.grant_card(s.report_renamed(old)))
+
+
+def card_shared_between_two_nodes(s):
+    first = s.report_machine()
+    s.write(s.grant_card(first, "0.1"), s.grant_card(s.report_machine(first), "0.1"))
+
+
+def card_granted_elsewhere_while_its_job_is_stopping(s):
+    first = s.report_machine()
+    grant = s.grant_card(first, terms={"max_runtime_s": 0.001})
+    s.write(grant, s.attach(grant), s.end(grant, "max_runtime"))
+    s.write(s.grant_card(s.report_machine(first)))
+
+
+def card_granted_again_after_a_rename(s):
+    old = s.report_machine(devices=[])
+    new = s.report_machine(reporter=old.heartbeat.reporter, devices=[], former_names=[old.name])
+    s.write(s.grant_card(old), s.rename(old, new), s.grant_card(new))
+
+
+def rename_that_no_heartbeat_asked_for(s):
+    old = s.report_machine()
+    s.write(s.rename(old, s.report_machine(old, old.heartbeat.reporter)))
+
+
+def rename_to_another_machine(s):
+    old = s.report_machine()
+    s.write(s.rename(old, s.report_machine(former_names=[old.name])))
+
+
+def _renamed_job(s):
+    old = s.report_machine()
+    new = s.report_renamed(old)
+    grant = s.grant_card(old)
+    s.write(grant, s.attach(grant, old.heartbeat.reporter), s.rename(old, new))
+    return old, new, grant
+
+
+def job_left_out_after_a_rename(s):
+    _, new, _ = _renamed_job(s)
+    s.send_attachments(new)
+
+
+def job_sent_to_the_old_name(s):
+    old, _, grant = _renamed_job(s)
+    s.send_attachments(old, grant)
+
+
 def lost_grant(s):
     s.wire.send(s.answer(s.grant()), "matches")
 
 
 def grant_announced_from_a_void_batch(s):
-    s.write(grant := s.grant(), stands=False)
+    s.write(grant := s.grant(), is_void=True)
     s.wire.send(s.answer(grant), "matches")
 
 
@@ -100,7 +194,7 @@ def another_body_accepted(s):
 
 
 def batch_missing_from_the_ledger(s):
-    s.write(stands=False, number=s.header["number"] + 2)
+    s.write(is_void=True, number=s.header["number"] + 2)
 
 
 def unanswered_message(s):
@@ -181,8 +275,60 @@ def revocation_that_nobody_ordered(s):
 
 def preemption_with_no_grace(s):
     grant = s.grant(terms={"preemptible": True})
-    notice = {"reason": "preempted", "detail": "", "end_at": time.time() + 300, "for_id": None}
-    s.write(grant, s.decision("warn", id=grant["id"], **notice), s.end(grant, "preempted"))
+    s.write(grant, s.warn(grant, "preempted", 300), s.end(grant, "preempted"))
+
+
+def drain_despite_a_reprieve(s):
+    drain = {"v": 1, "type": "drain", "request_id": new_id(), "node": "n1", "grace_s": 0.0}
+    s.wire.send(drain, "commands")
+    s.write(grant := s.grant(), s.warn(grant, "drained", 0))
+    s.write(s.decision("reprieve", id=grant["id"]), s.end(grant, "drained"))
+
+
+def running_job_ended_for_a_bug(s):
+    s.write(grant := s.grant(), s.attach(grant), s.end(grant, "internal"))
+
+
+def lapse_that_was_not_asked_for(s):
+    s.write(queue := s.queue(age_s=601), s.close(queue, "lapsed"))
+
+
+def lapse_of_a_lease_that_never_waited(s):
+    s.write(grant := s.grant(), s.end(grant, "lapsed"))
+
+
+def lapse_of_a_running_job(s):
+    queue = s.queue(age_s=601, lapse_s=600.0)
+    s.write(queue, grant := s.grant(id=queue["id"]), s.attach(grant), s.end(grant, "lapsed"))
+
+
+def early_lapse(s):
+    s.write(queue := s.queue(lapse_s=600.0), s.close(queue, "lapsed"))
+
+
+def lapse_despite_a_resend(s):
+    s.write(queue := s.queue(age_s=601, lapse_s=600.0))
+    s.read_request("request", queue["id"], profile={"cpu": 1}, lapse_s=600)
+    s.write(s.close(queue, "lapsed"))
+
+
+def lapse_despite_a_renewal(s):
+    s.write(queue := s.queue(age_s=601, lapse_s=600.0), grant := s.grant(id=queue["id"]))
+    s.read_request("renew", grant["id"], token=grant["seq"])
+    s.write(s.end(grant, "lapsed"))
+
+
+def lapse_right_after_a_takeover(s):
+    s.write(queue := s.queue(age_s=601, lapse_s=600.0))
+    s.write(leader=new_id("standby"))
+    s.write(s.close(queue, "lapsed"))
+
+
+def lapse_of_a_lease_within_a_ttl_of_a_takeover(s):
+    queue = s.queue(age_s=601, lapse_s=0.001, terms={"ttl_s": 600.0})
+    s.write(queue, grant := s.grant(id=queue["id"], terms=queue["terms"]))
+    s.write(leader=new_id("standby"))
+    s.write(s.end(grant, "lapsed"))
 
 
 def early_expiry(s):
@@ -191,7 +337,7 @@ def early_expiry(s):
 
 def expiry_despite_a_renewal(s):
     s.write(grant := s.grant(terms={"ttl_s": 600.0}, at=time.time() - 601))
-    s.write(offsets=s.header["offsets"] | s.send_request("renew", grant["id"], token=grant["seq"]))
+    s.read_request("renew", grant["id"], token=grant["seq"])
     s.write(s.end(grant, "expired"))
 
 
@@ -212,8 +358,14 @@ FAULTS = {
         shares_beyond_a_card,
         memory_beyond_a_card,
         cores_beyond_a_node,
+        card_granted_again_after_a_rename,
     ],
-    (1, "false_capacity"): [invented_capacity],
+    (1, "false_capacity"): [invented_capacity, invented_card, logical_gpu_beyond_the_count],
+    (1, "booked_twice"): [
+        card_granted_under_two_names,
+        card_shared_between_two_nodes,
+        card_granted_elsewhere_while_its_job_is_stopping,
+    ],
     (2, "lost_grant"): [lost_grant, grant_announced_from_a_void_batch],
     (2, "changed_grant"): [answer_with_another_card],
     (2, "id_reused"): [second_lease_for_an_id],
@@ -225,22 +377,80 @@ FAULTS = {
     (4, "stale_token"): [renewal_with_a_stale_token],
     (5, "early_free"): [free_before_the_node_heard_of_the_ending, free_while_the_job_runs],
     (5, "no_cause"): [free_with_no_heartbeat_or_order],
-    (5, "unattached_process"): [process_that_was_never_attached],
-    (6, "attached_expired"): [expiry_of_a_running_job],
-    (6, "no_cause"): [exit_that_no_node_reported, revocation_that_nobody_ordered],
-    (6, "wrong_attachments"): [job_left_out_of_attachments],
-    (6, "early_end"): [preemption_with_no_grace],
-    (7, "early_expiry"): [early_expiry, expiry_despite_a_renewal, expiry_right_after_a_takeover],
-    # Last, since it also calls every grant that was forged before it announced.
+    (5, "unattached_process"): [process_that_was_never_attached, job_sent_to_the_old_name],
+    (5, "false_rename"): [rename_that_no_heartbeat_asked_for, rename_to_another_machine],
+    (6, "attached_expired"): [
+        expiry_of_a_running_job,
+        lapse_of_a_running_job,
+        running_job_ended_for_a_bug,
+    ],
+    (6, "no_cause"): [
+        exit_that_no_node_reported,
+        revocation_that_nobody_ordered,
+        lapse_that_was_not_asked_for,
+        lapse_of_a_lease_that_never_waited,
+    ],
+    (6, "wrong_attachments"): [job_left_out_of_attachments, job_left_out_after_a_rename],
+    (6, "early_end"): [preemption_with_no_grace, drain_despite_a_reprieve],
+    (7, "early_lapse"): [early_lapse, lapse_despite_a_resend, lapse_despite_a_renewal],
+    (7, "early_expiry"): [early_expiry, expiry_despite_a_renewal],
+}
+# A takeover restarts every timer, after which any ending would be early. The last fault calls every
+# grant that was forged before it announced.
+LAST_FAULTS = {
+    (7, "early_lapse"): [lapse_right_after_a_takeover, lapse_of_a_lease_within_a_ttl_of_a_takeover],
+    (7, "early_expiry"): [expiry_right_after_a_takeover],
     (3, "unannounced"): [grant_that_nobody_is_told_of],
 }
 
 
 def test_a_void_batch_and_junk_in_any_topic_break_nothing(scene):
-    scene.write(*(scene.grant({"gpu": 1}, [(7, {})]) for _ in range(2)), stands=False)
+    scene.write(*(scene.grant({"gpu": 1}, [(7, {})]) for _ in range(2)), is_void=True)
     for topic in ("ledger", "matches", "requests", "commands", "heartbeats", "attachments"):
         scene.wire.send_many([b"\xc1", {"v": 1, "type": [], "request_id": [], "node": {}}], topic)
     assert scene.new_findings() == set()
+
+
+def test_a_job_is_followed_to_its_machines_new_name_and_to_its_end(scene):
+    old = scene.report_machine()
+    new = scene.report_renamed(old)
+    grant = scene.grant_card(old)
+    scene.write(grant, scene.attach(grant, old.heartbeat.reporter))
+    scene.send_attachments(old, grant)
+    scene.write(scene.rename(old, new))
+    scene.send_attachments(new, grant)
+    for node in (old, new):
+        slots = [grant["slots"][0] | {"node": node.name}]
+        scene.wire.send(scene.answer(grant | {"slots": slots}), "matches")
+    new.update(applied=scene.seq)
+    scene.write(scene.end(grant, "exited"))
+    new.update(applied=scene.seq)
+    scene.write(scene.free(grant, scene.seq, new.name), scene.grant_card(new))
+    assert scene.new_findings() == set()
+    assert scene.report.checked["renames"] == 1
+
+
+def test_logical_gpus_with_one_id_on_two_nodes_are_two_cards(scene):
+    scene.write(*(scene.grant_card(scene.report_machine(devices=[])) for _ in range(2)))
+    assert scene.new_findings() == set()
+
+
+def test_a_lapse_on_time_passes_though_strangers_used_the_id(scene):
+    waiting = scene.queue(age_s=601, lapse_s=600.0)
+    served = scene.queue(age_s=601, lapse_s=600.0)
+    scene.write(waiting, served, grant := scene.grant(id=served["id"]))
+    scene.read_request("request", waiting["id"], profile={"cpu": 2})
+    scene.read_request("request", waiting["id"], profile={"cpu": 1}, dry_run=True)
+    scene.read_request("renew", served["id"], token=1)
+    scene.write(scene.close(waiting, "lapsed"), scene.end(grant, "lapsed"))
+    assert scene.new_findings() == set()
+    assert scene.report.checked["lapses"] == 2
+
+
+def test_a_request_that_met_a_bug_is_named_as_unchecked(scene):
+    scene.write(queue := scene.queue(), scene.close(queue, "internal"))
+    assert scene.new_findings() == set()
+    assert [what for what, _ in scene.report.unchecked if "bug" in what]
 
 
 def test_a_grant_that_only_a_client_saw_is_a_violation(scene, tmp_path):
@@ -256,7 +466,11 @@ def test_a_grant_that_only_a_client_saw_is_a_violation(scene, tmp_path):
 
 @pytest.mark.parametrize(
     ("plant", "finding"),
-    [pytest.param(f, finding, id=f.__name__) for finding, some in FAULTS.items() for f in some],
+    [
+        pytest.param(plant, finding, id=plant.__name__)
+        for finding, plants in [*FAULTS.items(), *LAST_FAULTS.items()]
+        for plant in plants
+    ],
 )
 def test_the_audit_notices(scene, plant, finding):
     plant(scene)

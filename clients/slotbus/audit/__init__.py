@@ -1,7 +1,12 @@
-"""Checks a pool's topics against the guarantees, sharing no accounting with the allocator."""
+"""Checks a pool's topics against the guarantees, sharing no accounting with the allocator.
+
+`batches` finds the committed batches and `replay` applies their decisions. Each other check then
+compares one more topic with what the replay recorded. Evidence that is missing is reported as
+unchecked, never as a violation.
+"""
 
 from slotbus.audit.checker import check
-from slotbus.audit.evidence import Entry, Evidence, Slack, Span
-from slotbus.audit.report import Report, Violation
+from slotbus.audit.evidence import Evidence, Slack, Span
+from slotbus.audit.report import AuditReport, Violation
 
-__all__ = ["Entry", "Evidence", "Report", "Slack", "Span", "Violation", "check"]
+__all__ = ["AuditReport", "Evidence", "Slack", "Span", "Violation", "check"]

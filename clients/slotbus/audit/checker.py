@@ -1,53 +1,74 @@
-"""The audit itself: evidence in, a report out."""
+"""Runs every check: evidence in, a report out."""
 
 import contextlib
 from collections.abc import Iterator
 
-from slotbus.audit.books import Books
-from slotbus.audit.causes import Causes
-from slotbus.audit.conversations import Conversations, check_answer
+from slotbus.audit.answers import AnswerCheck, check_answer
+from slotbus.audit.attachments import check_attachments
+from slotbus.audit.batches import read_ledger
+from slotbus.audit.causes import CauseCheck
+from slotbus.audit.deadlines import DeadlineCheck
 from slotbus.audit.evidence import Evidence, UnreadableError
-from slotbus.audit.machines import Heartbeats, check_attachments
-from slotbus.audit.report import Report
-from slotbus.audit.standing import read_ledger
-from slotbus.messages import topics
+from slotbus.audit.heartbeats import HeartbeatCheck
+from slotbus.audit.replay import LedgerReplay
+from slotbus.audit.report import AuditReport
+from slotbus.messages import (
+    ClientMessage,
+    Command,
+    MessageError,
+    decode_command,
+    decode_request,
+    topics,
+)
 
 
-def check(evidence: Evidence) -> Report:
+def check(evidence: Evidence) -> AuditReport:
     """Only the ledger has to be readable. For any other topic the report says what is missed."""
-    report = Report()
-    books = Books(report, evidence.slack)
-    if (announced := read_ledger(evidence, books, report)) is None:
+    report = AuditReport()
+    replay = LedgerReplay(report, evidence.slack)
+    if (announced := read_ledger(evidence, replay, report)) is None:
         return report
-    conversations = Conversations(books, announced, report)
-    causes = Causes(books, evidence.slack, report)
+    answers = AnswerCheck(replay, announced, report)
+    causes = CauseCheck(replay, report)
+    deadlines = DeadlineCheck(replay, evidence.slack, report)
     for topic, what, check_endings in (
         (topics.REQUESTS, "answers to clients, releases and renewals", causes.check_releases),
         (topics.COMMANDS, "answers to operators, and their orders", causes.check_orders),
     ):
         with _unless_unreadable(report, what):
             scan = evidence.scan(topic)
-            for entry in scan.entries():
-                for reader in (conversations, causes):
-                    reader.on_input(topic, entry.offset, entry.timestamp / 1000, entry.value)
+            for record in scan.records():
+                at = record.timestamp / 1000
+                message = _decoded(topic, record.value)
+                answers.on_input(topic, record, message)
+                if message is not None:
+                    causes.on_message(message)
+                    deadlines.on_message(message, record.offset, at)
             if start := scan.spans[0].start:
                 report.skip("messages", f"they have aged out of {topic}", start)
             check_endings(start)
-    causes.check_expiries()
+    deadlines.check()
     with _unless_unreadable(report, "answers"):
-        conversations.read_answers(evidence.scan(topics.MATCHES), evidence.slack.clocks_s)
-    with _unless_unreadable(report, "capacities, exits and frees against the machines' word"):
-        Heartbeats(books, report).read(evidence.scan(topics.HEARTBEATS))
+        answers.read_answers(evidence.scan(topics.MATCHES), evidence.slack.clocks_s)
+    with _unless_unreadable(report, "capacities, renames, exits and frees against heartbeats"):
+        HeartbeatCheck(replay, evidence.slack, report).read(evidence.scan(topics.HEARTBEATS))
     with _unless_unreadable(report, "what reporters were told"):
-        check_attachments(evidence.scan(topics.ATTACHMENTS), books, report)
+        check_attachments(evidence.scan(topics.ATTACHMENTS), replay, report)
     for where, answer in evidence.observed:
         report.checked["observations"] += 1
-        check_answer(where, answer, books, report)
+        check_answer(where, answer, replay, report)
     return report
 
 
+def _decoded(topic: str, raw: bytes | None) -> ClientMessage | Command | None:
+    try:
+        return decode_request(raw) if topic == topics.REQUESTS else decode_command(raw)
+    except MessageError:
+        return None
+
+
 @contextlib.contextmanager
-def _unless_unreadable(report: Report, what: str) -> Iterator[None]:
+def _unless_unreadable(report: AuditReport, what: str) -> Iterator[None]:
     try:
         yield
     except UnreadableError as error:

@@ -9,7 +9,7 @@ from slotbus.messages import MessageError, unpack
 from slotbus.runtime.errors import SlotbusError
 
 
-class Entry(Protocol):
+class TopicRecord(Protocol):
     @property
     def offset(self) -> int: ...
     @property
@@ -29,7 +29,7 @@ class Span(NamedTuple):
 
     start: int
     end: int
-    read: Callable[[int, int], Iterable[Entry]]
+    read: Callable[[int, int], Iterable[TopicRecord]]
 
 
 class Observation(NamedTuple):
@@ -71,16 +71,16 @@ class Scan:
         self.whole_since = [math.inf if span.start else -math.inf for span in spans]
         """By partition: no record appended after this time is missing."""
 
-    def entries(self) -> Iterator[Entry]:
+    def records(self) -> Iterator[TopicRecord]:
         for partition, span in enumerate(self.spans):
-            for entry in span.read(span.start, span.end):
+            for record in span.read(span.start, span.end):
                 if self.whole_since[partition] == math.inf:
-                    self.whole_since[partition] = entry.timestamp / 1000
-                yield entry
+                    self.whole_since[partition] = record.timestamp / 1000
+                yield record
 
-    def maps(self) -> Iterator[tuple[Entry, dict[str, Any]]]:
-        for entry in self.entries():
+    def maps(self) -> Iterator[tuple[TopicRecord, dict[str, Any]]]:
+        for record in self.records():
             try:
-                yield entry, unpack(entry.value)
+                yield record, unpack(record.value)
             except MessageError:
                 continue

@@ -1,4 +1,4 @@
-"""Evidence from a pool's topics, which may be in use."""
+"""Reads evidence from the topics of a pool, which may be in use. It writes nothing."""
 
 import asyncio
 import contextlib
@@ -6,21 +6,26 @@ import functools
 from collections.abc import Iterator, Sequence
 
 from slotbus.audit.checker import check
-from slotbus.audit.evidence import Entry, Evidence, Observation, Span, UnreadableError
-from slotbus.audit.report import Report
+from slotbus.audit.evidence import Evidence, Observation, Span, TopicRecord, UnreadableError
+from slotbus.audit.report import AuditReport
 from slotbus.bus import AccessDeniedError, Bus, BusError, BusSettings, OffsetGoneError, Partition
 from slotbus.messages import topics
 
+# Effects before their causes, as `Evidence` requires.
 _IN_ORDER = (
-    *(topics.MATCHES, topics.ATTACHMENTS, topics.SNAPSHOTS),
+    topics.MATCHES,
+    topics.ATTACHMENTS,
+    topics.SNAPSHOTS,
     topics.LEDGER,
-    *(topics.REQUESTS, topics.COMMANDS, topics.HEARTBEATS),
+    topics.REQUESTS,
+    topics.COMMANDS,
+    topics.HEARTBEATS,
 )
 _ATTEMPTS = 3
 _MOST_EMPTY_POLLS = 30
 
 
-def audit_pool(settings: BusSettings, observed: Sequence[Observation] = ()) -> Report:
+def audit_pool(settings: BusSettings, observed: Sequence[Observation] = ()) -> AuditReport:
     """The checker pulls records, and the event loop runs only while it waits for more."""
     with asyncio.Runner() as runner:
         bus = Bus(settings)
@@ -55,8 +60,9 @@ def _evidence(runner: asyncio.Runner, bus: Bus, observed: Sequence[Observation])
 
 def _read(
     runner: asyncio.Runner, bus: Bus, partition: Partition, first: int, end: int
-) -> Iterator[Entry]:
-    name, empty_polls = bus.settings.topic(partition[0]), 0
+) -> Iterator[TopicRecord]:
+    name = bus.settings.topic(partition[0])
+    empty_polls = 0
     reader = bus.reader({partition: first})
     try:
         while reader.positions[partition] < end:

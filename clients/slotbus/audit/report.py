@@ -1,4 +1,4 @@
-"""What an audit found."""
+"""What an audit found, and what it could not check."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Violation(NamedTuple):
 
 
 @dataclass
-class Report:
+class AuditReport:
     violations: list[Violation] = field(default_factory=list)
     """The first MOST_LISTED of each rule; `broken` counts them all."""
     broken: Counter[tuple[int, str]] = field(default_factory=Counter)

@@ -7,7 +7,7 @@ from slotbus.cli import options
 from slotbus.cli.output import print_json, print_table, printable
 
 if TYPE_CHECKING:
-    from slotbus.audit import Report
+    from slotbus.audit import AuditReport
 
 app = typer.Typer()
 
@@ -41,7 +41,7 @@ def audit(
         raise typer.Exit(options.EXIT_ERROR)
 
 
-def _print_report(report: "Report") -> None:
+def _print_report(report: "AuditReport") -> None:
     from slotbus.audit.report import GUARANTEES
 
     rows = [[f"{n}. {text}", report.count_for(n) or "none"] for n, text in GUARANTEES.items()]

@@ -1,21 +1,23 @@
-"""Messages and answers, held against the ledger and against each other."""
+"""Guarantees 2, 3 and 4: each message has an answer, and each answer a committed decision."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from slotbus.audit.books import Books
-from slotbus.audit.evidence import Scan
-from slotbus.audit.lives import Life, places_of
-from slotbus.audit.report import Report
-from slotbus.audit.standing import Announced
-from slotbus.messages import MessageError, Request, decode_request, topics
+from slotbus.audit.batches import Announced
+from slotbus.audit.evidence import Scan, TopicRecord
+from slotbus.audit.records import RequestHistory, placement_of
+from slotbus.audit.replay import LedgerReplay
+from slotbus.audit.report import AuditReport
+from slotbus.messages import ClientMessage, Command, Release, Renew, Request, topics
 from slotbus.messages.dead_letters import return_address
 
 _STATES = ("granted", "queued", "rejected", "ended")
 _OF_A_LEASE = ("granted", "renewed", "notice")
-_NOT_THE_BODY = {"nonce", "reply_partition", "secret", "tenant_key", "constraints"}
+_NOT_THE_BODY = {"nonce", "reply_partition", "secret", "tenant_key", "lapse_s"}
+# Constraints can be spelt in several ways, so bodies are compared without them.
+_NOT_COMPARED = {*_NOT_THE_BODY, "constraints"}
 
 
 class _Sent(NamedTuple):
@@ -24,68 +26,81 @@ class _Sent(NamedTuple):
     reply: int
 
 
-def check_answer(where: str, answer: Mapping[str, Any], books: Books, report: Report) -> None:
-    """Guarantee 2: whatever was said of a request is a decision that stands."""
-    kind, request_id, seq = answer.get("type"), answer.get("request_id"), answer.get("seq")
+def check_answer(
+    where: str, answer: Mapping[str, Any], replay: LedgerReplay, report: AuditReport
+) -> None:
+    """Guarantee 2: whatever was said of a request is a committed decision."""
+    kind = answer.get("type")
+    request_id = answer.get("request_id")
+    seq = answer.get("seq")
     if kind not in (*_STATES, *_OF_A_LEASE) or type(seq) is not int or type(request_id) is not str:
         return
-    lives = books.lives.get(request_id, ())
-    life = next((life for life in lives if _says(answer, life)), None)
-    if life is None and seq <= books.first_seq and not _must_be_in_snapshot(answer, lives):
+    histories = replay.histories.get(request_id, ())
+    history = next((history for history in histories if _says(answer, history)), None)
+    if history is None and seq <= replay.first_seq and not _must_be_in_snapshot(answer, histories):
         report.skip("answers", "their decisions were trimmed from the ledger")
-    elif life is None:
+    elif history is None and replay.is_lost(seq):
+        report.skip("answers", "an operator accepted the loss of their decisions")
+    elif history is None:
         rule = "lost_grant" if kind in _OF_A_LEASE else "lost_decision"
-        detail = f"{where} says {kind} to {request_id} at seq {seq}, and no batch that stands does"
+        detail = f"{where} says {kind} to {request_id} at seq {seq}, and no committed batch does"
         report.violate(2, rule, detail)
-    elif kind == "granted" and life.places not in (None, _places(answer)):
+    elif kind == "granted" and history.placements and _placement(answer) not in history.placements:
         report.violate(2, "changed_grant", f"{where} gives {request_id} other slots than its grant")
 
 
-def _says(answer: Mapping[str, Any], life: Life) -> bool:
+def _says(answer: Mapping[str, Any], history: RequestHistory) -> bool:
     if answer["type"] in _OF_A_LEASE:
-        return bool(life.token == answer["seq"] == answer.get("token"))
+        return bool(history.token == answer["seq"] == answer.get("token"))
     if answer["type"] == "queued":
-        return bool(life.queued_seq == answer["seq"])
-    return life.ending is not None and life.ending[:2] == (answer["seq"], answer["type"])
+        return bool(history.queued_seq == answer["seq"])
+    return history.ending is not None and history.ending[:2] == (answer["seq"], answer["type"])
 
 
-def _must_be_in_snapshot(answer: Mapping[str, Any], lives: list[Life] | tuple[()]) -> bool:
+def _must_be_in_snapshot(
+    answer: Mapping[str, Any], histories: list[RequestHistory] | tuple[()]
+) -> bool:
     """A lease that began after the snapshot's request of that id cannot have been forgotten."""
-    if answer["type"] not in _OF_A_LEASE or not lives or lives[0].begun is not None:
+    if answer["type"] not in _OF_A_LEASE or not histories or histories[0].begun is not None:
         return False
-    known = lives[0].queued_seq or lives[0].token
+    known = histories[0].queued_seq or histories[0].token
     return known is not None and known < answer["seq"]
 
 
-def _places(answer: Mapping[str, Any]) -> int | None:
+def _placement(answer: Mapping[str, Any]) -> int | None:
     try:
-        return places_of(answer["slots"])
+        return placement_of(answer["slots"])
     except (KeyError, TypeError, ValueError):
         return None
 
 
-class Conversations:
-    def __init__(self, books: Books, announced: Announced, report: Report) -> None:
-        self._books, self._announced, self._report = books, announced, report
+class AnswerCheck:
+    def __init__(self, replay: LedgerReplay, announced: Announced, report: AuditReport) -> None:
+        self._replay = replay
+        self._announced = announced
+        self._report = report
         self._unanswered: dict[tuple[str, str | int], _Sent] = {}
         self._without_nonce: defaultdict[str, list[_Sent]] = defaultdict(list)
         # By id and nonce: a token, or a hash of a request's body. None if they were used twice.
         self._carried: dict[tuple[str, str | int], tuple[str, int] | None] = {}
         self._bodies: dict[tuple[str, str], int] = {}
 
-    def on_input(self, topic: str, offset: int, at: float, raw: bytes | None) -> None:
-        if (address := return_address(raw)) is None:
+    def on_input(
+        self, topic: str, record: TopicRecord, message: ClientMessage | Command | None
+    ) -> None:
+        """`message` is None for an invalid one, which is still owed an answer."""
+        if (address := return_address(record.value)) is None:
             return
         request_id, reply, nonce = address
         if nonce is not None and topic == topics.REQUESTS:
-            carried = _carried(raw)
+            carried = _carried(message)
             is_alone = self._carried.setdefault((request_id, nonce), carried) == carried
             self._carried[request_id, nonce] = carried if is_alone else None
-        if offset >= self._announced.offsets.get(topic, 0):
+        if record.offset >= self._announced.offsets.get(topic, 0):
             self._report.skip("messages", "no allocator has finished answering them yet")
             return
         self._report.checked["messages"] += 1
-        sent = _Sent(f"offset {offset} of {topic}", at, reply)
+        sent = _Sent(f"offset {record.offset} of {topic}", record.timestamp / 1000, reply)
         if nonce is None:
             self._without_nonce[request_id].append(sent)
         else:
@@ -94,12 +109,12 @@ class Conversations:
     def read_answers(self, matches: Scan, slack_s: float) -> None:
         plain: Counter[str] = Counter()
         told: dict[str, int] = {}
-        for entry, answer in matches.maps():
+        for record, answer in matches.maps():
             request_id, nonce, seq = map(answer.get, ("request_id", "nonce", "seq"))
             if type(request_id) is not str:
                 continue
             self._report.checked["answers"] += 1
-            check_answer(f"offset {entry.offset} of matches", answer, self._books, self._report)
+            check_answer(f"offset {record.offset} of matches", answer, self._replay, self._report)
             if isinstance(nonce, str | int):
                 self._unanswered.pop((request_id, nonce), None)
                 self._check_reply(request_id, nonce, answer)
@@ -112,10 +127,12 @@ class Conversations:
         self._check_all_told(told, whole_since)
 
     def _check_reply(self, request_id: str, nonce: str | int, answer: Mapping[str, Any]) -> None:
-        carried, kind = self._carried.get((request_id, nonce)), answer.get("type")
+        carried = self._carried.get((request_id, nonce))
+        kind = answer.get("type")
         if carried is None or kind not in (*_STATES, "renewed"):
             return
-        (what, value), seq = carried, answer.get("seq")
+        what, value = carried
+        seq = answer.get("seq")
         if what == "token" and answer.get("token") not in (None, value):
             detail = f"{request_id} was told {kind} for token {value}, not its {answer['token']}"
             self._report.violate(4, "stale_token", detail)
@@ -137,14 +154,15 @@ class Conversations:
 
     def _check_all_told(self, told: Mapping[str, int], whole_since: list[float]) -> None:
         """A request that leaves the queue, or a lease that ends, is told without asking."""
-        for request_id, lives in self._books.lives.items():
-            life = lives[-1]
-            last = life.ending
-            seq, moment = (last.seq, last.moment) if last else (life.token, life.granted)
-            if not (seq and moment) or moment.batch > self._announced.batch:
+        for request_id, histories in self._replay.histories.items():
+            history = histories[-1]
+            seq = history.ending.seq if history.ending else history.token
+            position = history.ending.position if history.ending else history.granted
+            if not (seq and position) or position.batch > self._announced.batch:
                 continue
-            if told.get(request_id, 0) < seq and moment.at >= _since(whole_since, life.reply):
-                detail = f"{request_id} was never told of decision {seq} in batch {moment.batch}"
+            is_kept = position.at >= _since(whole_since, history.reply)
+            if is_kept and told.get(request_id, 0) < seq:
+                detail = f"{request_id} was never told of decision {seq} in batch {position.batch}"
                 self._report.violate(3, "unannounced", detail)
 
 
@@ -152,13 +170,10 @@ def _since(whole_since: list[float], reply: int) -> float:
     return whole_since[reply if 0 <= reply < len(whole_since) else 0] if whole_since else math.inf
 
 
-def _carried(raw: bytes | None) -> tuple[str, int] | None:
-    try:
-        message = decode_request(raw)
-    except MessageError:
-        return None
+def _carried(message: ClientMessage | Command | None) -> tuple[str, int] | None:
     if isinstance(message, Request):
-        # Constraints can be spelt in several ways, so they are left out.
-        body = (value for name, value in message.__dict__.items() if name not in _NOT_THE_BODY)
+        body = (value for name, value in message.__dict__.items() if name not in _NOT_COMPARED)
         return "body", hash(tuple(body))
-    return None if message.token is None else ("token", message.token)
+    if isinstance(message, Renew | Release) and message.token is not None:
+        return "token", message.token
+    return None
