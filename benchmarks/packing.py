@@ -11,8 +11,8 @@ from pathlib import Path
 
 from packing_mixes import MIXES, Mix
 
-from slotbus.core.leases import Lease
 from slotbus.core.placement.policies import policy_names
+from slotbus.core.state.leases import Lease
 from slotbus.devices.node_list import read_node_list
 from slotbus.messages import Inventory, PoolSettings, Release
 from slotbus.simulation.comparison import Summary, compare
@@ -55,8 +55,8 @@ def with_departures(
         core.on_message(pod.request.model_copy(update={"request_id": str(number)}))
         present.append((pod.gpu, lease := core.state.leases.get(str(number))))
         allocated += pod.gpu if lease else 0
-        core.journal.decisions.clear()
-        core.journal.answers.clear()
+        core.applier.decisions.clear()
+        core.applier.answers.clear()
         if arrived > 2 * capacity:
             samples.append(allocated)
     return 100 * statistics.fmean(samples) / capacity

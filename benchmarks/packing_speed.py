@@ -6,10 +6,10 @@ import random
 import time
 from collections.abc import Callable
 
-from slotbus.core.machine import machine_of
 from slotbus.core.placement.placer import Placer
-from slotbus.core.state import PoolState
-from slotbus.core.terms import Shape
+from slotbus.core.state.machine import machine_of
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.terms import Shape
 from slotbus.messages import Device, Inventory
 from slotbus.resources import GPU, ResourceProfile
 
@@ -40,7 +40,7 @@ def _state(nodes: int) -> PoolState:
     machine, state = machine_of(Inventory(total=total, devices=devices)), PoolState()
     for number in range(nodes):
         node = state.fleet.node(f"n{number}")
-        node.machine, node.closure = machine, None
+        node.machine, node.unschedulable = machine, None
     return state
 
 

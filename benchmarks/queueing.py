@@ -9,7 +9,7 @@ import sys
 import time
 from collections import deque
 
-from slotbus.core.journal import Clock
+from slotbus.core.applier import Clock
 from slotbus.core.pool import Core
 from slotbus.messages import Device, Inventory, PoolSettings, Release, Request, limits
 from slotbus.resources import ResourceProfile
@@ -48,8 +48,8 @@ class Trial:
         self.core.on_message(message)
         self.core.settle()
         spent = time.thread_time() - began
-        self.core.journal.decisions.clear()
-        self.core.journal.answers.clear()
+        self.core.applier.decisions.clear()
+        self.core.applier.answers.clear()
         return spent
 
 
@@ -69,7 +69,7 @@ def main() -> None:
         spent = []
         for _ in range(RELEASES):
             spent.append(trial.release_oldest())
-            if len(trial.core.state.line) != waiting - 1:
+            if len(trial.core.state.queue) != waiting - 1:
                 raise SystemExit("a release did not start exactly one request")
             trial.ask()
         p50, p99 = (statistics.quantiles(spent, n=100)[n] * 1e6 for n in (49, 98))

@@ -88,9 +88,9 @@ def test_a_node_that_has_seen_beyond_the_ledgers_end_stops_the_leader(pool):
 
 WITH_A_BUG = """
 from slotbus.cli.main import main
-from slotbus.core.journal import Journal
+from slotbus.core.applier import Applier
 
-enqueue = Journal.enqueue
+enqueue = Applier.enqueue
 
 def enqueue_then_fail(self, asked, *why):
     answer = enqueue(self, asked, *why)
@@ -98,7 +98,7 @@ def enqueue_then_fail(self, asked, *why):
         raise ZeroDivisionError
     return answer
 
-Journal.enqueue = enqueue_then_fail
+Applier.enqueue = enqueue_then_fail
 main()
 """
 

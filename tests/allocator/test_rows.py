@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from slotbus.core.state import PoolState
+from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger.mirror import observe
 from slotbus.ledger.rows import Backlog, RowDecoder
 from slotbus.ledger.table_feed import table_event
@@ -36,7 +36,7 @@ def fleet_after(records, *, with_short_cut):
     decode = RowDecoder(state.fleet).decode if with_short_cut else decode_table_record
     for record in records:
         observe(state, table_event(record.key, record.value, decode))
-    return {name: (node.machine, node.sighting) for name, node in state.fleet.nodes.items()}
+    return {name: (node.machine, node.status) for name, node in state.fleet.nodes.items()}
 
 
 def sifted(records):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from slotbus import messages
-from slotbus.core.terms import terms_of
+from slotbus.core.state.terms import terms_of
 from slotbus.devices.config import load_spec
 from slotbus.devices.drivers import nvidia_smi, rocm_smi, topology
 from slotbus.devices.node_list import read_node_list

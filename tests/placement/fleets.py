@@ -3,7 +3,7 @@
 import itertools
 
 from slotbus.core.placement.fit import fit
-from slotbus.core.terms import terms_of
+from slotbus.core.state.terms import terms_of
 from slotbus.messages import Inventory, PoolSettings, Release, Request
 from slotbus.messages.commands import Configure, Cordon, Uncordon
 from slotbus.simulation.virtual_pool import idle_row, virtual_pool

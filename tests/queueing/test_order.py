@@ -9,7 +9,7 @@ from tests.support import inventory
 def grant_order(pool, first):
     """Release whatever holds the only GPU until nothing waits."""
     order, holder = [], first
-    while pool.state.line:
+    while pool.state.queue:
         pool.release(holder)
         (holder,) = pool.state.leases
         order.append(holder)
@@ -120,4 +120,4 @@ def test_one_among_thousands_of_shapes_is_found_when_room_appears():
         asked = {"gpu": 1, "memory": (n + 1) << 20}
         pool.request(f"w{n}", profile=asked, constraints=["rack=none"] if n != 1234 else None)
     pool.release("held0")
-    assert pool.holds("w1234") and len(pool.state.line) == 1499
+    assert pool.holds("w1234") and len(pool.state.queue) == 1499

@@ -57,8 +57,8 @@ def random_step(pool, chance, request_id):
         assert dry["fits"] or (dry["reason"], dry["detail"]) == (real["reason"], real["detail"])
     elif kind < 0.7 and pool.state.leases:
         pool.release(chance.choice(list(pool.state.leases)))
-    elif kind < 0.75 and pool.state.line:
-        pool.release(chance.choice(list(pool.state.line)).id)
+    elif kind < 0.75 and pool.state.queue:
+        pool.release(chance.choice(list(pool.state.queue)).id)
     elif kind < 0.77:
         pool.report(node, inventory=Inventory.model_validate(random_machine(chance, node)))
     elif kind < 0.81:
@@ -75,12 +75,14 @@ def check_waiting(pool, waiting):
     assert sum(why.nodes.values()) == len(nodes)
     if why.reason in ("reserved", "over_quota"):
         return
-    assert fit_gang([node for node in nodes if not node.closure], shape, state.settings) is None
+    assert (
+        fit_gang([node for node in nodes if not node.unschedulable], shape, state.settings) is None
+    )
     causes = Counter()
     for node in nodes:
         outcome = fit(node, shape, state.settings)
         cause = outcome.cause if isinstance(outcome, Miss) else "fits"
-        causes[cause if cause in ("constraint", "too_small") else node.closure or cause] += 1
+        causes[cause if cause in ("constraint", "too_small") else node.unschedulable or cause] += 1
     assert why.nodes == causes
 
 
@@ -95,7 +97,7 @@ def test_nothing_waits_that_could_start_and_every_answer_is_the_matchers(seed):
         random_step(pool, chance, f"r{step}")
         assert pool.gpus_of("capped") <= LIMITS["capped"]
         assert all(pool.state.leases[each].terms.preemptible for each in pool.warned())
-        for waiting in pool.state.line if step % 5 == 0 else ():
+        for waiting in pool.state.queue if step % 5 == 0 else ():
             check_waiting(pool, waiting)
         if step % 10 == 0 and not pool.warned():
             assert not isinstance(pool.successor().scheduler.next_move(pool.wall), Start)

@@ -12,7 +12,7 @@ def stream(pool, until, life_s, *, limit_s=3000, prefix="s", **fields):
         for lease in list(pool.state.leases.values()):
             if lease.id.startswith(prefix) and lease.at + life_s <= pool.wall:
                 pool.release(lease.id)
-        if sum(waiting.id.startswith(prefix) for waiting in pool.state.line) < 2:
+        if sum(waiting.id.startswith(prefix) for waiting in pool.state.queue) < 2:
             pool.request(f"{prefix}{pool.wall}-{(sent := sent + 1)}", 1, **fields)
         pool.advance(1)
     return pool.wall
@@ -58,7 +58,7 @@ def test_q4_the_bound_holds_when_leaders_keep_changing():
 def test_a_lease_that_never_ends_does_not_pin_the_reservation():
     pool, _ = streamed_pool(45)
     on_first = [x.id for x in pool.state.leases.values() if x.slots[0].node == "n0"]
-    pool.release(*[waiting.id for waiting in pool.state.line], *on_first)
+    pool.release(*[waiting.id for waiting in pool.state.queue], *on_first)
     pool.request("endless", 1, node="n0")
     asked_at = pool.wall
     pool.request("large", 8)

@@ -2,11 +2,11 @@
 
 import itertools
 
-from slotbus.core import records
-from slotbus.core.journal import Clock
+from slotbus.core.applier import Clock
 from slotbus.core.pool import Core
-from slotbus.core.state import PoolState
-from slotbus.core.terms import terms_of
+from slotbus.core.state import records
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.terms import terms_of
 from slotbus.messages import (
     Inventory,
     PoolSettings,
@@ -87,9 +87,9 @@ class VirtualPool:
 
     def advance(self, seconds):
         """Stops at every time at which the core has something to do."""
-        until, journal = self.wall + seconds, self.core.journal
+        until, applier = self.wall + seconds, self.core.applier
         while self.wall < until:
-            due = (journal.endings.next_deadline(), journal.waits.next_deadline())
+            due = (applier.endings.next_deadline(), applier.waits.next_deadline())
             times = (until, *due, self.core.scheduler.next_wake())
             self.wall = max(self.wall, min(time for time in times if time is not None))
             self.core.on_time(Clock(self.wall, self.wall))
@@ -98,9 +98,9 @@ class VirtualPool:
 
     def settle(self):
         assert self.core.settle(100_000)
-        for _, answer in self.core.journal.answers:
+        for _, answer in self.core.applier.answers:
             self.answers.setdefault(answer["request_id"], []).append(answer)
-        self.core.journal.answers.clear()
+        self.core.applier.answers.clear()
 
     def successor(self):
         """A new leader that has only a snapshot and the slot table."""

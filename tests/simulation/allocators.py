@@ -5,7 +5,7 @@ import functools
 from slotbus.allocator.leader import INPUTS
 from slotbus.allocator.replica import DeposedError, Replica, ReplicaConfig
 from slotbus.bus import OffsetGoneError
-from slotbus.core.state import PoolState
+from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger import store
 from slotbus.ledger.snapshot import oldest_to_keep
 from slotbus.ledger.table_feed import table_event

@@ -94,7 +94,7 @@ class SimulatedPool:
 
     def _is_idle(self):
         state = self.truth.follower.state
-        return not (self.users.busy or state.leases or state.vacating or len(state.line))
+        return not (self.users.busy or state.leases or state.vacating or len(state.queue))
 
     def _fill(self):
         """Nothing has leaked if one lease can take every card."""
@@ -117,8 +117,9 @@ class SimulatedPool:
         is_one = len(leaders) == 1 and leaders[0].state.seq == follower.state.seq
         if not is_one or follower.chain.tip.announced_offsets != ends:
             return False
-        nodes = leaders[0].state.fleet.nodes.values()
-        return not any(is_assignment_behind(n) or are_attachments_behind(n) for n in nodes)
+        fleet = leaders[0].state.fleet
+        nodes = fleet.nodes.values()
+        return not any(is_assignment_behind(fleet, n) or are_attachments_behind(n) for n in nodes)
 
     def _table_agrees(self):
         """By the last record of each node, which is all that compaction leaves to a new reader."""

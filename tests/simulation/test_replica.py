@@ -69,7 +69,7 @@ def test_a_bid_that_takes_minutes_does_not_move_the_leaders_clock(slow_bids):
         ledger.bid(replica, *times)
     ask(replica, "job")
     ledger.run(replica, 300.5)
-    assert replica.state.line.get("job").at - EPOCH_S == pytest.approx(300.5, abs=0.1)
+    assert replica.state.queue.get("job").at - EPOCH_S == pytest.approx(300.5, abs=0.1)
 
 
 def test_a_broker_that_is_always_slow_still_gets_a_leader():

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 from slotbus.allocator.replica import Replica
-from slotbus.core import records
-from slotbus.core.journal import Journal
+from slotbus.core.applier import Applier
 from slotbus.core.pool import Core
 from slotbus.core.reconcile import Reconciler
+from slotbus.core.state import records
 from slotbus.ledger import LedgerError, snapshot
 from slotbus.reporter.slots import SlotBook
 from slotbus.table.partition import PartitionTable
@@ -65,20 +65,20 @@ def repeat_no_answers_after_a_takeover(monkeypatch):
 
 
 def expire_without_reading_renewals(monkeypatch):
-    around(monkeypatch, Core, "expire", lambda real, core, _: real(core, core.journal.clock.now))
+    around(monkeypatch, Core, "expire", lambda real, core, _: real(core, core.applier.clock.now))
 
 
 def keep_the_ttl_of_a_running_job(monkeypatch):
-    def restart_ttl(journal, lease):
-        journal.ttls.set(lease.id, journal.clock.now + lease.terms.ttl_s)
+    def restart_ttl(applier, lease):
+        applier.ttls.set(lease.id, applier.clock.now + lease.terms.ttl_s)
 
-    monkeypatch.setattr(Journal, "restart_ttl", restart_ttl)
+    monkeypatch.setattr(Applier, "_time_ttl", restart_ttl)
 
 
 def believe_a_heartbeat_from_before_the_attachment(monkeypatch):
-    def check(real, reconciler, node, key):
-        node.sighting = node.sighting._replace(applied=reconciler._state.seq)
-        real(reconciler, node, key)
+    def check(real, reconciler, node, *more):
+        node.status = node.status._replace(applied=reconciler._state.seq)
+        real(reconciler, node, *more)
 
     around(monkeypatch, Reconciler, "_check_attached", check)
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from decimal import Decimal
 
-from slotbus.core.state import PoolState
+from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger import Follower
 from slotbus.ledger.snapshot import apply_slice
 from tests.simulation.world import BrokenError, Process
@@ -116,7 +116,7 @@ def essence(state):
         "seq": state.seq,
         "settings": state.settings.model_dump(),
         "leases": dict(state.leases),
-        "queue": list(state.line),
+        "queue": list(state.queue),
         "vacating": dict(state.vacating),
         "closed": list(state.closed.items()),
         "commands": list(state.commands.items()),

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from slotbus.core.slots import Slot
+from slotbus.core.state.slots import Slot
 from slotbus.messages import Inventory, PoolSettings
 from slotbus.runtime.errors import ConfigError
 from slotbus.simulation.request_list import Pod
@@ -65,8 +65,8 @@ def fill(
         core.on_message(pod.request.model_copy(update={"request_id": str(number)}))
         lease = core.state.leases.get(str(number))
         slots.append(lease.slots[0] if lease else None)
-        core.journal.decisions.clear()
-        core.journal.answers.clear()
+        core.applier.decisions.clear()
+        core.applier.answers.clear()
         on_request()
     return Fill(pods, slots, gpu_capacity(nodes))
 

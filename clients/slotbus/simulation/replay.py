@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from slotbus.core.journal import Clock
+from slotbus.core.applier import Clock
 from slotbus.messages import Inventory, PoolSettings, ledger
 from slotbus.simulation.replay_jobs import Job
 from slotbus.simulation.virtual_pool import virtual_pool
@@ -51,7 +51,7 @@ class _Replay:
             core.on_time(Clock(self._now, self._now))
             while self._departures and self._departures[0][0] <= self._now:
                 if lease := core.state.leases.get(heapq.heappop(self._departures)[2]):
-                    core.journal.end(lease, "released")
+                    core.applier.end(lease, "released")
             while not core.expire(-math.inf):
                 pass
             self._settle()
@@ -63,14 +63,14 @@ class _Replay:
         return Outcome(self._waits, self._preemptions)
 
     def _next_event(self) -> float:
-        journal = self._core.journal
+        applier = self._core.applier
         times = (
             self._departures[0][0] if self._departures else None,
-            journal.endings.next_deadline(),
-            journal.waits.next_deadline(),
+            applier.endings.next_deadline(),
+            applier.waits.next_deadline(),
             self._core.scheduler.next_wake(),
         )
-        return min([time for time in times if time is not None], default=math.inf)
+        return min(time for time in times if time is not None)
 
     def _ask(self, job: int) -> None:
         self._asked += 1
@@ -80,13 +80,13 @@ class _Replay:
         self._settle()
 
     def _settle(self) -> None:
-        journal = self._core.journal
+        applier = self._core.applier
         while not self._core.settle():
             pass
-        for decision in journal.decisions:
+        for decision in applier.decisions:
             self._follow(decision)
-        journal.decisions.clear()
-        journal.answers.clear()
+        applier.decisions.clear()
+        applier.answers.clear()
 
     def _follow(self, decision: ledger.Decision) -> None:
         if decision["op"] == "grant":

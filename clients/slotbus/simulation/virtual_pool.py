@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from slotbus.core.journal import Clock
+from slotbus.core.applier import Clock
 from slotbus.core.pool import Core
-from slotbus.core.state import PoolState
+from slotbus.core.state.pool_state import PoolState
 from slotbus.messages import Inventory, NodeRow, PoolSettings, Progress
 from slotbus.resources import GPU, ResourceProfile
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import msgpack
 
 from slotbus.bus import Envelope
-from slotbus.core.journal import Journal
+from slotbus.core.applier import Applier
 from slotbus.messages import topics
 from slotbus.messages.ledger import Offsets
 from slotbus.messages.limits import BATCH_BYTES
@@ -49,10 +49,10 @@ class Drafts:
     def has_content(self) -> bool:
         return not self._drafts[0].is_empty
 
-    def collect(self, journal: Journal) -> None:
+    def collect(self, applier: Applier) -> None:
         """An answer goes after its decision, so never into an earlier batch."""
         draft, pack, closed = self._drafts[-1], self._pack, 0
-        for decision in journal.decisions:
+        for decision in applier.decisions:
             packed = pack(decision)
             if draft.size + len(packed) > BATCH_BYTES and draft.decisions:
                 draft.unanswered = closed = closed + 1
@@ -63,13 +63,13 @@ class Drafts:
         if len(draft.envelopes) >= _MOST_ANSWERS:
             draft.unanswered = closed + 1
             draft = self._begin_next()
-        for partition, answer in journal.answers:
+        for partition, answer in applier.answers:
             if not 0 <= partition < self._reply_partitions:
                 partition = 0
             key = answer["request_id"].encode()
             draft.envelopes.append((topics.MATCHES, partition, key, pack(answer)))
-        journal.decisions.clear()
-        journal.answers.clear()
+        applier.decisions.clear()
+        applier.answers.clear()
 
     def take(self) -> tuple[Draft, bool]:
         """The oldest draft, and whether it holds the last decision made so far."""

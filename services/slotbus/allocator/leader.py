@@ -8,7 +8,7 @@ from slotbus.allocator.drafts import Draft, Drafts
 from slotbus.allocator.node_updates import NodeUpdates
 from slotbus.bus import Record
 from slotbus.core import replies
-from slotbus.core.journal import Clock
+from slotbus.core.applier import Clock
 from slotbus.core.pool import Core
 from slotbus.ledger import Follower
 from slotbus.ledger.mirror import observe
@@ -50,7 +50,7 @@ class Leader:
     ) -> None:
         tip = follower.chain.tip
         self.core = Core(follower.state, clock)
-        self.journal = self.core.journal
+        self.applier = self.core.applier
         # Inputs between the two were decided, but their answers may never have been sent.
         self.decided = {topic: tip.offsets.get(topic, 0) for topic in INPUTS}
         start = {topic: tip.announced_offsets.get(topic, 0) for topic in INPUTS}
@@ -66,7 +66,7 @@ class Leader:
 
         self.core.announce_again(d for batch in follower.unannounced for d in batch["decisions"])
         follower.unannounced.clear()
-        self.drafts.collect(self.journal)
+        self.drafts.collect(self.applier)
         # Owed for batches that stand, so it goes out with the bid and waits for no decision.
         self.inheritance, _ = self.drafts.take()
         self.core.operations.change_settings(pool_settings)
@@ -120,15 +120,15 @@ class Leader:
         is_done &= self.core.settle()
         if may_expire:
             is_done &= self.core.expire(self._read_until) and self.core.settle()
-        self.drafts.collect(self.journal)
+        self.drafts.collect(self.applier)
         return not is_done
 
     def has_news(self) -> bool:
-        self.drafts.collect(self.journal)
+        self.drafts.collect(self.applier)
         return self.drafts.has_content() or self._node_updates.has_backlog()
 
     def take_draft(self, now: float) -> tuple[Draft, bool]:
-        self.drafts.collect(self.journal)
+        self.drafts.collect(self.applier)
         draft, is_last = self.drafts.take()
         if is_last:
             draft.envelopes += self._node_updates.due(now)
@@ -151,7 +151,7 @@ class Leader:
             if not self._handle(topic, record):
                 return False
             inputs.popleft()
-            drafts.collect(self.journal)
+            drafts.collect(self.applier)
             draft = drafts.open
             draft.handled[topic] = record.offset + 1
             draft.first_input_ms = draft.first_input_ms or record.timestamp
@@ -193,7 +193,7 @@ class Leader:
             answer = replies.error(address.request_id, "invalid", str(error))
             if address.nonce is not None:
                 answer["nonce"] = address.nonce
-            self.journal.tell(address.reply_partition, answer)
+            self.applier.tell(address.reply_partition, answer)
 
     def _bury(self, letter: DeadLetter) -> None:
         self.dead_letters += 1

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from slotbus.bus import Envelope, partition_for
 from slotbus.core import node_messages
-from slotbus.core.node import Node
 from slotbus.core.pool import Core
+from slotbus.core.state.node import Node
 from slotbus.messages import Outgoing, pack, topics
 
 REPAIR_AFTER_S = 4.0
@@ -46,7 +46,7 @@ class NodeUpdates:
     def _gather_changed(self, now: float) -> None:
         changes = self._changes
         for node in changes.touched:
-            sent = max(node.sighting.assigned, self._assigned.get(node.name, _NEVER)[0])
+            sent = max(node.status.assigned, self._assigned.get(node.name, _NEVER)[0])
             if node.version > sent:
                 self._owed[node] = None
         for seen in (changes.touched, changes.gained, changes.reshaped):
@@ -61,15 +61,16 @@ class NodeUpdates:
         for name, node in nodes.items():
             if not self._fleet.is_current(node):
                 continue
-            if node_messages.is_assignment_behind(node) and name not in self._assigned:
+            if node_messages.is_assignment_behind(self._fleet, node) and name not in self._assigned:
                 self._owed[node] = None
-            is_owed = node.sighting.is_heard and node_messages.are_attachments_behind(node)
+            is_owed = node.status.is_heard and node_messages.are_attachments_behind(node)
             if is_owed and name not in self._attached_at:
                 self._fleet.reattached[name] = None
 
     def _attachments(self, now: float) -> Iterator[Envelope]:
         for name in self._fleet.reattached:
-            if (node := self._fleet.nodes.get(name)) is not None:
+            node = self._fleet.nodes.get(name)
+            if node is not None and node_messages.may_get_attachments(self._core.state, node):
                 self._attached_at[name] = now
                 refusals = self._core.reconciler.refusals.get(name, {})
                 message = node_messages.attachments(self._core.state, node, refusals)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from slotbus.allocator.drafts import Draft
 from slotbus.allocator.leader import INPUTS, Leader
-from slotbus.core.journal import Clock
+from slotbus.core.applier import Clock
 from slotbus.ledger import Follower, LedgerError
 from slotbus.ledger.chain import RESTORE, Tip
 from slotbus.ledger.encoding import with_decisions
@@ -115,7 +115,7 @@ class Replica:
 
     def newest_heard_of(self) -> tuple[int, str]:
         """The newest decision that any row reflects, and that row's node."""
-        sightings = ((node.sighting, name) for name, node in self.state.fleet.nodes.items())
+        sightings = ((node.status, name) for name, node in self.state.fleet.nodes.items())
         return max(((max(s.applied, s.assigned), name) for s, name in sightings), default=(0, ""))
 
     def bid(self, now: float, heard_of: tuple[int, str]) -> bytes:
@@ -218,7 +218,7 @@ class Replica:
             self.leader = self._take_over(now)
         elif now - self._stood_at > GAP_S:
             self.leader.core.on_time(self.clock(now))
-            self.leader.journal.restart_ttls()
+            self.leader.applier.restart_ttls()
         self._stood_at = now
         draft = write.draft or self.leader.inheritance
         self.announcements.append(
@@ -241,7 +241,7 @@ class Replica:
 
     def _suspect(self, leader: Leader, node: str, seq: int) -> None:
         if self._config.accept_data_loss:
-            leader.journal.decide({"op": "skip", "seq": seq + _LOSS_MARGIN})
+            leader.applier.decide("skip", seq=seq + _LOSS_MARGIN)
         elif self._suspicion is None:
             self._suspicion = self._loss(node, seq)
 

@@ -16,7 +16,7 @@ from slotbus.allocator.replica import DeposedError, Replica, ReplicaConfig
 from slotbus.allocator.settings import AllocatorSettings
 from slotbus.bus import Bus, BusSettings, OffsetGoneError, Reader, Record, persistently
 from slotbus.bus.topic_specs import SPECS
-from slotbus.core.state import PoolState
+from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger import store
 from slotbus.ledger.rows import RowDecoder
 from slotbus.ledger.table_feed import TableEvent, TableFeed

@@ -3,27 +3,27 @@
 import hmac
 
 from slotbus.core import replies
-from slotbus.core.journal import Journal
-from slotbus.core.leases import Closed, Lease, Waiting
+from slotbus.core.applier import Applier
 from slotbus.core.queueing.scheduler import Scheduler
-from slotbus.core.terms import terms_of
+from slotbus.core.state.leases import Closed, Lease, Waiting
+from slotbus.core.state.terms import terms_of
 from slotbus.messages import ClientMessage, Explanation, Outgoing, Release, Renew, Request
 from slotbus.messages.credentials import hash_secret, hash_tenant_key
 
 
 class Intake:
-    def __init__(self, journal: Journal, scheduler: Scheduler) -> None:
-        self._journal, self._scheduler, self._state = journal, scheduler, journal.state
+    def __init__(self, applier: Applier, scheduler: Scheduler) -> None:
+        self._applier, self._scheduler, self._state = applier, scheduler, applier.state
 
     def handle(self, message: ClientMessage, *, decided: bool = False) -> None:
         """`decided` means that an earlier leader acted on it, and only its answer may be owed."""
-        answers = self._journal.answers
+        answers = self._applier.answers
         told = len(answers)
         answer = self._answer(message, decided)
         # A decision has told the request's own partition already.
         is_told = len(answers) > told and answers[-1][1] is answer
         if not is_told or answers[-1][0] != message.reply_partition:
-            answer = self._journal.tell(message.reply_partition, answer.copy())
+            answer = self._applier.tell(message.reply_partition, answer.copy())
         if message.nonce is not None:
             answer["nonce"] = message.nonce
 
@@ -50,41 +50,42 @@ class Intake:
         if isinstance(found, Closed):
             return replies.closed(request_id, found)
         if isinstance(message, Renew) and isinstance(found, Lease):
-            self._journal.restart_ttl(found)
+            self._applier.renew(found)
             return replies.renewed(found)
         if decided:
             # Had this release been valid, it would have ended the request: it came before it.
             return _unknown(request_id)
         if isinstance(found, Lease):
-            return self._journal.end(found, "released")
-        return self._journal.close(found, "ended", "withdrawn", "")
+            return self._applier.end(found, "released")
+        return self._applier.close(found, "ended", "withdrawn", "")
 
     def _new(self, request: Request) -> Outgoing:
-        request_id, terms, wall = request.request_id, terms_of(request), self._journal.clock.wall
+        request_id, terms, wall = request.request_id, terms_of(request), self._applier.clock.wall
         secret = None if request.secret is None else hash_secret(request_id, request.secret)
-        asked = Waiting(request_id, terms, secret, request.reply_partition, wall)
+        asked = Waiting(request_id, terms, secret, request.reply_partition, wall, request.lapse_s)
         outcome = self._scheduler.offer(terms, wall)
         if not isinstance(outcome, Explanation):
-            return self._journal.grant(asked, outcome)
+            return self._applier.grant(asked, outcome)
         if not terms.wait_s:
-            return self._journal.close(asked, "rejected", outcome.reason, outcome.detail)
+            return self._applier.close(asked, "rejected", outcome.reason, outcome.detail)
         if full := self._why_full(terms.tenant):
-            return self._journal.close(asked, "rejected", "queue_full", full)
-        return self._journal.enqueue(asked, outcome.reason, outcome.detail)
+            return self._applier.close(asked, "rejected", "queue_full", full)
+        return self._applier.enqueue(asked, outcome.reason, outcome.detail)
 
     def _repeated(self, request: Request, found: Lease | Waiting | Closed) -> Outgoing:
         digest = found.digest if isinstance(found, Closed) else found.terms.digest
         if terms_of(request).digest != digest:
             detail = "this request_id was already sent with another body; use a new id"
             return replies.error(request.request_id, "conflict", detail)
+        self._applier.hear_from(request.request_id)
         return replies.present_state(request.request_id, found)
 
     def _dry_run(self, request: Request) -> Outgoing:
-        outcome = self._scheduler.explain(terms_of(request), self._journal.clock.wall)
+        outcome = self._scheduler.explain(terms_of(request), self._applier.clock.wall)
         return replies.explained(request.request_id, outcome)
 
     def _why_full(self, tenant: str | None) -> str | None:
-        line, settings = self._state.line, self._state.settings
+        line, settings = self._state.queue, self._state.settings
         if len(line) >= settings.max_queued:
             return f"the queue is at its limit of {settings.max_queued:,} requests (max_queued)"
         if line.count(tenant) >= settings.max_queued_per_tenant:

@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 from slotbus.core import replies
-from slotbus.core.journal import Journal
-from slotbus.core.leases import Closed, Lease
-from slotbus.core.node import Node
+from slotbus.core.applier import Applier
 from slotbus.core.placement.policies import policy_names
+from slotbus.core.state.leases import Closed, Lease
+from slotbus.core.state.node import Node
 from slotbus.messages import (
     Command,
     Configure,
@@ -20,7 +20,7 @@ from slotbus.messages import (
     SetQuota,
     Uncordon,
 )
-from slotbus.messages.ledger import Commanded, TenantRecord
+from slotbus.messages.ledger import TenantRecord
 from slotbus.resources import GPU
 
 
@@ -29,38 +29,31 @@ class _RefusedError(Exception):
 
 
 class Operations:
-    def __init__(self, journal: Journal) -> None:
-        self._journal, self._state = journal, journal.state
+    def __init__(self, applier: Applier) -> None:
+        self._applier, self._state = applier, applier.state
 
     def handle(self, command: Command) -> None:
         # A resent copy may arrive after a later command, which it must not undo.
         digest = hashlib.blake2b(command.encode(), digest_size=12).digest()
         if earlier := self._state.commands.get(digest):
-            self._journal.tell(command.reply_partition, earlier["answer"])
+            self._applier.tell(command.reply_partition, earlier["answer"])
             return
         answer: Outgoing = {"v": 1, "type": "done", "request_id": command.request_id}
         try:
             answer |= getattr(self, f"_{command.type}")(command)
         except _RefusedError as refusal:
             answer = replies.error(command.request_id, *refusal.args)
-        record: Commanded = {
-            "op": "command",
-            "seq": self._journal.next_seq,
-            "at": self._journal.clock.wall,
-            "command": command.type,
-            "reply": command.reply_partition,
-            "answer": answer,
-        }
+        record: Outgoing = {"command": command.type, "reply": command.reply_partition}
         if command.nonce is not None:
-            answer["nonce"], record["digest"] = command.nonce, digest
-        self._journal.decide(record)
-        self._journal.tell(command.reply_partition, answer)
+            answer["nonce"] = command.nonce
+            record["digest"] = digest
+        self._applier.decide("command", at=self._applier.clock.wall, answer=answer, **record)
+        self._applier.tell(command.reply_partition, answer)
 
     def change_settings(self, wanted: Mapping[str, Any]) -> None:
         present = self._state.settings.model_dump()
         if changes := {name: value for name, value in wanted.items() if present[name] != value}:
-            seq = self._journal.next_seq
-            self._journal.decide({"op": "configure", "seq": seq, "settings": changes})
+            self._applier.decide("configure", settings=changes)
 
     def _cordon(self, command: Cordon) -> Outgoing:
         node = self._node(command.node)
@@ -75,6 +68,11 @@ class Operations:
             self._set_cordon(node, cordoned, None)
         if None in node.cordons:
             return {"detail": f"{_named(node, device)} is uncordoned; the node itself is not"}
+        for lease in self._state.leases_on(node):
+            # The ledger does not say which of a gang's nodes was drained, so all must be back.
+            nodes = (self._state.fleet.nodes[slot.node] for slot in lease.slots)
+            if lease.drain and not any(None in each.cordons for each in nodes):
+                self._applier.reprieve(lease, f"{node.name} is no longer being drained")
         return {"detail": f"{_named(node, device)} is uncordoned"}
 
     def _drain(self, command: Drain) -> Outgoing:
@@ -83,7 +81,7 @@ class Operations:
         leases = self._state.leases_on(node)
         detail = _because(f"{node.name} is being drained", command.reason)
         for lease in leases:
-            self._journal.evict(lease, "drained", detail, command.grace_s)
+            self._applier.evict(lease, "drained", detail, command.grace_s)
         told = f"{node.name} is cordoned; holders told to leave: {len(leases)}"
         return {"detail": told, "result": {"leases": len(leases)}}
 
@@ -95,34 +93,25 @@ class Operations:
         if isinstance(found, Closed):
             return {"detail": f"{command.target} had already ended ({found.reason})"}
         if not isinstance(found, Lease):
-            self._journal.close(found, "rejected", "revoked", detail)
+            self._applier.close(found, "rejected", "revoked", detail)
         elif command.grace_s:
-            self._journal.evict(found, "revoked", detail, command.grace_s)
+            self._applier.evict(found, "revoked", detail, command.grace_s)
             return {"detail": f"{command.target} ends within {command.grace_s:g} s"}
         else:
-            self._journal.end(found, "revoked", detail)
+            self._applier.end(found, "revoked", detail)
         return {"detail": f"{command.target} is revoked"}
 
     def _forget(self, command: Forget) -> Outgoing:
-        node, journal = self._node(command.node), self._journal
-        if node.sighting.is_heard and not node.has_changed_hands():
+        node, applier = self._node(command.node), self._applier
+        if node.status.is_heard and not node.attached_by_others:
             detail = f"{node.name} still sends heartbeats: drain it and stop its reporter first"
             raise _RefusedError("node_alive", detail)
         leases = self._state.leases_on(node)
         for lease in leases:
-            journal.end(lease, "forgotten", f"an operator gave up on {node.name}")
+            applier.end(lease, "forgotten", f"an operator gave up on {node.name}")
         for token, slot in list(node.slots):
-            journal.decide(
-                {
-                    "op": "free",
-                    "seq": journal.next_seq,
-                    "node": node.name,
-                    "token": token,
-                    "slot": slot,
-                    "applied": None,
-                }
-            )
-        journal.decide({"op": "forget", "seq": journal.next_seq, "node": node.name})
+            applier.decide("free", node=node.name, token=token, slot=slot, applied=None)
+        applier.decide("forget", node=node.name)
         told = f"{node.name} is forgotten; leases ended: {len(leases)}"
         return {"detail": told, "result": {"leases": len(leases)}}
 
@@ -131,9 +120,8 @@ class Operations:
         fields = TenantRecord.__annotations__.keys()
         changed = fields & command.model_fields_set if present else fields
         values = {**(present or {}), **{name: getattr(command, name) for name in sorted(changed)}}
-        quota = None if command.remove else cast(TenantRecord, values)
-        seq = self._journal.next_seq
-        self._journal.decide({"op": "quota", "seq": seq, "tenant": command.tenant, "quota": quota})
+        quota = None if command.remove else values
+        self._applier.decide("quota", tenant=command.tenant, quota=quota)
         if command.remove:
             return {"detail": f"tenant {command.tenant} is removed"}
         values = values | {"has_key": values["key_hash"] is not None}
@@ -154,15 +142,12 @@ class Operations:
         return self._state.fleet.nodes[name]
 
     def _set_cordon(self, node: Node, device: str | None, reason: str | None) -> None:
-        seq = self._journal.next_seq
-        self._journal.decide(
-            {"op": "cordon", "seq": seq, "node": node.name, "device": device, "reason": reason}
-        )
+        self._applier.decide("cordon", node=node.name, device=device, reason=reason)
 
 
 def _device_id(node: Node, given: str | None) -> str | None:
     """A cordon is kept by id, since a reboot may renumber the cards."""
-    cards = node.machine.all_cards() if node.machine else []
+    cards = list(node.machine.by_id.values()) if node.machine else []
     if given is None or given in node.cordons or any(card.id == given for card in cards):
         return given
     indexed = [card.id for card in cards if card.resource == GPU and str(card.index) == given]

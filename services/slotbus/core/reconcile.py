@@ -1,51 +1,59 @@
-"""Reconciling a node's slot report with the ledger, and telling holders of its troubles."""
+"""Reconciling a node's report with the ledger, and telling holders of the node's troubles.
+
+A report can be older than the ledger, so it counts for a slot only if its `applied` shows that
+the reporter had seen the decision in question.
+"""
+
+import hmac
 
 from slotbus.core import replies
-from slotbus.core.journal import Journal
-from slotbus.core.leases import Lease
-from slotbus.core.node import Node, SlotKey
+from slotbus.core.applier import Applier
+from slotbus.core.state.leases import Lease
+from slotbus.core.state.node import Node, SlotKey
 from slotbus.messages import SlotReport
-
-_GONE = ("exited", "rebooted")
 
 
 class Reconciler:
-    def __init__(self, journal: Journal) -> None:
-        self._journal, self._state = journal, journal.state
+    def __init__(self, applier: Applier) -> None:
         self.refusals: dict[str, dict[str, str]] = {}  # by node, then by ask
+        self._applier = applier
+        self._state = applier.state
         self._troubles: dict[str, frozenset[str | None]] = {}  # lost devices; None for silence
 
     def reconcile(self, node: Node) -> None:
+        self._follow_rename(node)
         self._consider_starts(node)
+        starting = {(report.request_id, report.slot) for report in node.status.starting}
         for key, reporter in list(node.attached.items()):
             # Another machine under the same name knows nothing of these processes.
-            if reporter == node.sighting.reporter:
-                self._check_attached(node, key)
+            if reporter == node.status.reporter:
+                self._check_attached(node, key, starting)
         self._tell_of_troubles(node)
 
     def forget(self, name: str) -> None:
         self.refusals.pop(name, None)
         self._troubles.pop(name, None)
 
+    def _follow_rename(self, node: Node) -> None:
+        """While the old name is still heard, this may be a copy of that machine, so both stay."""
+        for earlier in self._state.fleet.predecessors(node) if node.status.is_heard else ():
+            if not earlier.status.is_heard:
+                self._applier.decide("rename", node=earlier.name, to=node.name)
+                if troubles := self._troubles.pop(earlier.name, None):
+                    self._troubles[node.name] = troubles
+
     def _consider_starts(self, node: Node) -> None:
-        earlier, refusals = self.refusals.pop(node.name, {}), {}
-        for report in node.sighting.reports:
-            if report.state != "starting" or not node.sighting.is_heard:
-                continue
+        earlier = self.refusals.pop(node.name, {})
+        refusals = {}
+        # A machine that waits for its rename cannot yet be told from the one that has the lease.
+        if not node.status.is_heard or self._state.fleet.predecessors(node):
+            return
+        for report in node.status.starting:
             ask = report.ask or report.request_id
             if detail := earlier.get(ask) or self._start(node, report):
                 refusals[ask] = detail
                 if ask not in earlier:
-                    seq = self._journal.next_seq
-                    self._journal.decide(
-                        {
-                            "op": "refuse",
-                            "seq": seq,
-                            "node": node.name,
-                            "ask": ask,
-                            "detail": detail,
-                        }
-                    )
+                    self._applier.decide("refuse", node=node.name, ask=ask, detail=detail)
         if refusals:
             self.refusals[node.name] = refusals
 
@@ -55,104 +63,100 @@ class Reconciler:
         if lease is None or report.token not in (None, lease.token):
             closed = self._state.closed.get(report.request_id)
             return f"the lease has ended ({closed.reason})" if closed else "there is no such lease"
-        here = [place for place, slot in enumerate(lease.slots) if slot.node == node.name]
-        if not here:
+        here = (place for place, slot in enumerate(lease.slots) if slot.node == node.name)
+        if (first := next(here, None)) is None:
             return f"the lease is on {lease.slots[0].node}, not on {node.name}"
-        place = here[0] if report.slot is None else report.slot
-        if place not in here:
+        place = first if report.slot is None else report.slot
+        if (lease.token, place) not in node.slots:
             return f"slot {place} of the lease is not on {node.name}"
-        if lease.terms.owner not in (None, report.user, str(report.uid)) and report.uid != 0:
-            return f"the lease belongs to {lease.terms.owner}"
-        reporter = node.sighting.reporter
-        if process := lease.process(place):
+        if refusal := _why_not_theirs(lease, report):
+            return refusal
+        reporter = node.status.reporter
+        if process := lease.processes.get(place):
             return None if process.reporter == reporter else "another reporter runs this slot"
-        seq = self._journal.next_seq
-        self._journal.decide(
-            {"op": "attach", "seq": seq, "id": lease.id, "slot": place, "reporter": reporter}
-        )
-        self._journal.restart_ttl(self._state.leases[lease.id])
+        self._applier.decide("attach", id=lease.id, slot=place, reporter=reporter)
+        self._applier.renew(self._state.leases[lease.id])
         return None
 
-    def _check_attached(self, node: Node, key: SlotKey) -> None:
-        (token, place), applied = key, node.sighting.applied
-        request_id = node.slots[key][0]
-        report = _report_of(node, request_id, key)
-        is_gone = report is None or report.state in _GONE
+    def _check_attached(
+        self, node: Node, key: SlotKey, starting: set[tuple[str, int | None]]
+    ) -> None:
+        token, place = key
+        request_id = node.slots[key].request_id
+        status = node.status
+        report = status.started.get(key)
+        is_starting = (request_id, place) in starting or (request_id, None) in starting
+        is_gone = not is_starting if report is None else not status.is_running(key)
         if (held := self._state.vacating.get(key)) is not None:
-            if is_gone and applied >= held.seq:
-                self._journal.decide(
-                    {
-                        "op": "free",
-                        "seq": self._journal.next_seq,
-                        "node": node.name,
-                        "token": token,
-                        "slot": place,
-                        "applied": applied,
-                    }
-                )
+            if is_gone and status.applied >= held.seq:
+                where = {"node": node.name, "token": token, "slot": place}
+                self._applier.decide("free", **where, applied=status.applied)
             return
         lease = self._state.leases[request_id]
-        process = lease.process(place)
+        process = lease.processes[place]
         # A report from before the attachment reached the node says nothing about it.
-        if process is None or process.has_exited or applied < process.seq:
+        if process.has_exited or status.applied < process.seq:
             return
-        if is_gone or (report is not None and report.state == "stuck"):
+        if is_gone or status.is_stuck(key):
             self._finish(node, lease, place, report)
 
     def _finish(self, node: Node, lease: Lease, place: int, report: SlotReport | None) -> None:
         if report is not None and report.state == "rebooted":
-            self._journal.end(lease, "rebooted", f"{node.name} rebooted")
+            self._applier.end(lease, "rebooted", f"{node.name} rebooted")
             return
         status = report.exit_status if report else None
         is_clean = report is not None and report.state == "exited" and status == 0
-        finished = 1 + sum(process.has_exited for process in lease.processes)
+        finished = 1 + sum(process.has_exited for process in lease.processes.values())
         if is_clean and finished < len(lease.slots):
-            seq = self._journal.next_seq
-            self._journal.decide({"op": "exit", "seq": seq, "id": lease.id, "slot": place})
-            self._journal.restart_ttl(self._state.leases[lease.id])
+            self._applier.decide("exit", id=lease.id, slot=place)
+            self._applier.renew(self._state.leases[lease.id])
             return
         how = "is gone" if status is None else f"exited with status {status}"
         note = f": {report.detail}" if report and report.detail else ""
-        self._journal.end(lease, "exited", f"the job on {node.name} {how}{note}")
+        self._applier.end(lease, "exited", f"the job on {node.name} {how}{note}")
 
     def _tell_of_troubles(self, node: Node) -> None:
-        before, now = self._troubles.pop(node.name, frozenset()), _troubles_of(node)
+        before = self._troubles.pop(node.name, frozenset())
+        now = _troubles_of(node)
         if now:
             self._troubles[node.name] = frozenset(now)
         if before == now.keys():
             return
+        devices: dict[str, dict[str, None]] = {}
+        for held in node.slots.values():
+            ids = dict.fromkeys(device.id for device in held.slot.devices)
+            devices.setdefault(held.request_id, {}).update(ids)
         for lease in self._state.leases_on(node):
-            mine = [d.id for slot in lease.slots if slot.node == node.name for d in slot.devices]
-            for trouble in (None, *mine):
+            for trouble in (None, *devices[lease.id]):
                 if trouble in now and trouble not in before:
                     reason = "node_silent" if trouble is None else "device_lost"
-                    self._journal.tell(lease.reply, replies.notice(lease, reason, now[trouble]))
+                    self._applier.tell(lease.reply, replies.notice(lease, reason, now[trouble]))
             if None in before and None not in now:
                 back = replies.notice(lease, "node_back", f"{node.name} sends heartbeats again")
-                self._journal.tell(lease.reply, back)
+                self._applier.tell(lease.reply, back)
 
 
-def _report_of(node: Node, request_id: str, key: SlotKey) -> SlotReport | None:
-    starting = None
-    for report in node.sighting.reports:
-        if report.state != "starting":
-            if (report.token, report.slot) == key:
-                return report
-        elif report.request_id == request_id and report.slot in (None, key[1]):
-            starting = report
-    return starting
+def _why_not_theirs(lease: Lease, report: SlotReport) -> str | None:
+    """Root may start any lease. Others need to be its owner or, if it has none, its secret."""
+    owner = lease.terms.owner
+    if report.uid == 0:
+        return None
+    if owner is not None:
+        return None if owner in (report.user, str(report.uid)) else f"the lease belongs to {owner}"
+    given = (report.secret_hash or "").encode()
+    if lease.secret is not None and not hmac.compare_digest(lease.secret.hex().encode(), given):
+        return "the lease has a secret and no owner, so starting a process in it needs the secret"
+    return None
 
 
 def _troubles_of(node: Node) -> dict[str | None, str]:
     troubles: dict[str | None, str] = {}
-    if not node.sighting.is_heard:
+    if not node.status.is_heard:
         troubles[None] = f"{node.name} has stopped sending heartbeats; the lease stays"
-    if node.machine is not None and node.device_use:
-        cards = {card.id: card for card in node.machine.all_cards()}
-        for device in node.device_use:
-            card = cards.get(device)
-            if card is None:
-                troubles[device] = f"{device} is no longer on {node.name}"
-            elif card.state in ("lost", "unhealthy"):
-                troubles[device] = f"{device} on {node.name} is {card.state}: {card.reason}"
+    for device in node.device_use if node.machine else ():
+        card = node.machine.by_id.get(device) if node.machine else None
+        if card is None:
+            troubles[device] = f"{device} is no longer on {node.name}"
+        elif card.state in ("lost", "unhealthy"):
+            troubles[device] = f"{device} on {node.name} is {card.state}: {card.reason}"
     return troubles

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from slotbus.core.leases import Closed, Lease, Waiting
-from slotbus.core.slots import Slot, slot_record
+from slotbus.core.state.leases import Closed, Lease, Waiting
+from slotbus.core.state.slots import Slot, slot_record
 from slotbus.messages import Explanation, Outgoing
 from slotbus.messages.environment import docker_gpus, slot_environment
 from slotbus.messages.ledger import SlotRecord

@@ -1,49 +1,33 @@
-"""Deadlines by request id."""
+"""Deadlines by request id. No operation costs more than the logarithm of their number."""
 
-import heapq
-from collections.abc import Mapping
+import math
+
+from sortedcontainers import SortedList
 
 
 class Timers:
-    """A later deadline or a cancellation costs one dict write; the heap catches up lazily."""
-
     def __init__(self) -> None:
         self._deadlines: dict[str, float] = {}
-        self._heap: list[tuple[float, str]] = []
+        self._in_order = SortedList()
 
-    def reset(self, deadlines: Mapping[str, float]) -> None:
-        self._deadlines = dict(deadlines)
-        self._heap = [(deadline, key) for key, deadline in deadlines.items()]
-        heapq.heapify(self._heap)
+    def __contains__(self, key: str) -> bool:
+        return key in self._deadlines
 
     def set(self, key: str, deadline: float) -> None:
-        previous = self._deadlines.get(key)
+        self.cancel(key)
         self._deadlines[key] = deadline
-        if previous is None or deadline < previous:
-            heapq.heappush(self._heap, (deadline, key))
-            if len(self._heap) > 2 * len(self._deadlines) + 10_000:
-                self.reset(self._deadlines)
+        self._in_order.add((deadline, key))
 
     def cancel(self, key: str) -> None:
-        self._deadlines.pop(key, None)
+        if (deadline := self._deadlines.pop(key, None)) is not None:
+            self._in_order.remove((deadline, key))
 
-    def next_deadline(self) -> float | None:
-        heap = self._heap
-        while heap:
-            listed, key = heap[0]
-            deadline = self._deadlines.get(key)
-            if deadline == listed:
-                return deadline
-            if deadline is None:
-                heapq.heappop(heap)
-            else:
-                heapq.heapreplace(heap, (deadline, key))
-        return None
+    def next_deadline(self) -> float:
+        return self._in_order[0][0] if self._deadlines else math.inf
 
     def pop_due(self, now: float) -> str | None:
-        deadline = self.next_deadline()
-        if deadline is None or deadline > now:
+        if not self._deadlines or self._in_order[0][0] > now:
             return None
-        _, key = heapq.heappop(self._heap)
+        key: str = self._in_order.pop(0)[1]
         del self._deadlines[key]
         return key

@@ -1,32 +1,51 @@
-"""The last check of a grant, which shares no code with the placement that proposed it."""
+"""The check of a proposed grant, which shares no code with the placement that proposed it."""
 
-from slotbus.core.node import Node
-from slotbus.core.slots import Slot
+from collections.abc import Mapping, Sequence
+
+from slotbus.core.state.node import UNUSED, Node
+from slotbus.core.state.slots import Slot
 from slotbus.resources import UNIT
 
 
 class OverbookedError(RuntimeError):
-    """A bug: placement proposed what does not fit. Nothing of it has been written."""
+    """A proposal does not fit the state. Nothing of it has been applied."""
 
 
-def verify_booked(node: Node, slot: Slot) -> None:
-    """Raise unless `node`, with `slot` booked, is open and within its capacity."""
-    if node.machine is None or node.closure is not None:
-        raise OverbookedError(f"{node.name} is {node.closure}")
-    total = node.machine.total.units
-    for name in slot.profile.units:
-        if node.used[name] > total.get(name, 0):
+def verify(nodes: Mapping[str, Node], slots: Sequence[Slot]) -> None:
+    """Raise unless every slot's node takes grants and has room for it. Changes nothing."""
+    earlier: dict[str, tuple[Node, Slot]] = {}  # for a node that gets several of the slots
+    for slot in slots:
+        node = nodes.get(slot.node)
+        if node is None or node.unschedulable is not None:
+            raise OverbookedError(f"{slot.node} is {node.unschedulable if node else 'absent'}")
+        if slot.node in earlier:
+            trial, previous = earlier[slot.node]
+            node = node.copy() if trial is node else trial
+            node.book(previous, None, 1)
+        _verify_slot(node, slot)
+        earlier[slot.node] = (node, slot)
+
+
+def _verify_slot(node: Node, slot: Slot) -> None:
+    if (machine := node.machine) is None:
+        raise OverbookedError(f"{node.name} has no machine")
+    for name, units in slot.profile.units.items():
+        if node.used.get(name, 0) + units > machine.total.units.get(name, 0):
             raise OverbookedError(f"{node.name} would be over its {name}")
+    if len({device.id for device in slot.devices}) < len(slot.devices):
+        raise OverbookedError(f"a slot on {node.name} names one device twice")
     for device in slot.devices:
-        share, memory, amounts = node.device_use[device.id]
-        if share > UNIT or device.id in node.cordons:
-            raise OverbookedError(f"{device.id} on {node.name} is taken or cordoned")
-        if device.memory or device.amounts:
-            card = next(c for c in node.machine.cards[device.resource] if c.id == device.id)
-            is_over_memory = card.memory is not None and memory > card.memory
-            if is_over_memory or (card.capacity and not card.capacity.covers(amounts)):
-                raise OverbookedError(f"{device.id} on {node.name} would be over its capacity")
-    if slot.items:
-        held = [(r, item) for _, s in node.slots.values() for r, items in s.items for item in items]
-        if len(set(held)) < len(held):
+        card = machine.by_id.get(device.id)
+        share, memory, amounts = node.device_use.get(device.id, UNUSED)
+        if card is None or card.state != "ok" or device.id in node.excluded:
+            raise OverbookedError(f"{device.id} on {node.name} is out of service")
+        is_over = share + device.share > UNIT
+        if device.memory and card.memory is not None:
+            is_over |= memory + device.memory > card.memory
+        if device.amounts and card.capacity:
+            is_over |= not card.capacity.covers(amounts.merge(device.amounts))
+        if is_over:
+            raise OverbookedError(f"{device.id} on {node.name} would be over its capacity")
+    for resource, items in slot.items:
+        if len(set(items).difference(node.used_items.get(resource, ()))) < len(items):
             raise OverbookedError(f"a port or item of {node.name} would be held twice")

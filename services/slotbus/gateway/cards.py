@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, get_args
 
-from slotbus.core.node import Node
-from slotbus.core.state import PoolState
+from slotbus.core.state.node import Node
+from slotbus.core.state.pool_state import PoolState
 from slotbus.messages import Device, DeviceUsage, NodeRow
 from slotbus.messages.inventory import OUTSIDE_MEMORY_FLOOR
 from slotbus.resources import GPU, UNIT
@@ -163,7 +163,7 @@ def _node_state(node: Node, row: NodeRow, is_current: bool) -> NodeState:
 
 def _holders(pool: PoolState, node: Node) -> dict[str, list[Holder]]:
     holders: dict[str, list[Holder]] = {}
-    for key, (request_id, slot) in node.slots.items():
+    for key, request_id, slot, _ in node.slots.values():
         if ended := pool.vacating.get(key):
             terms = ended.terms
             granted_at = None
@@ -188,7 +188,7 @@ def _out_of_service(node: Node, state: NodeState, device: Device) -> tuple[CardS
     for name in (device.id, str(device.index), None):
         if name in node.cordons:
             return "cordoned", node.cordons[name]
-    if node.closure == "reconciling":
+    if node.unschedulable == "reconciling":
         return "cordoned", "its node runs processes that have no lease"
     return None
 

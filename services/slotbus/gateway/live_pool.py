@@ -110,7 +110,7 @@ class LivePool:
         basis = (
             row.version,
             is_current,
-            node and (node.version, node.closure),
+            node and (node.version, node.unschedulable),
             may_turn_idle and now // _RECHECK_S,
         )
         known = self._cards.get(row.node)

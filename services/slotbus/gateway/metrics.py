@@ -58,7 +58,11 @@ class PoolMetrics(Collector):
     def _tenants(self) -> Iterator[GaugeMetricFamily]:
         state = self._monitor.pool.mirror.state
         tenants = state.tenants
-        known = {*tenants.quotas, *tenants.usage, *(x.terms.tenant for x in state.line.table.lanes)}
+        known = {
+            *tenants.quotas,
+            *tenants.usage,
+            *(x.terms.tenant for x in state.queue.table.lanes),
+        }
         names = sorted(known, key=lambda t: (t not in tenants.quotas, t or ""))[:_MOST_TENANTS]
         for metric, meaning, by_tenant in (
             ("tenant_booked", "What a tenant holds", tenants.usage),
@@ -70,7 +74,7 @@ class PoolMetrics(Collector):
                 for name, units in by_tenant.get(tenant, {}).items()
             }
             yield _family(metric, meaning, amounts, "tenant", "resource")
-        queued = {tenant or "": state.line.count(tenant) for tenant in names}
+        queued = {tenant or "": state.queue.count(tenant) for tenant in names}
         yield _family("tenant_queued", "A tenant's waiting requests", queued, "tenant")
 
 

@@ -3,8 +3,8 @@
 import time
 from collections import Counter
 
-from slotbus.core.leases import Waiting
 from slotbus.core.queueing.lanes import Lane
+from slotbus.core.state.leases import Waiting
 from slotbus.ledger import Mirror
 from slotbus.messages import Explanation
 
@@ -23,7 +23,7 @@ class QueueReasons:
         self._known: dict[Lane, tuple[str, str]] = {}  # least recently explained first
 
     def refresh(self) -> None:
-        line = self._mirror.state.line
+        line = self._mirror.state.queue
         give_up_at = time.monotonic() + _BUDGET_S
         lanes = set(line.table.lanes)
         self._known = {lane: why for lane, why in self._known.items() if lane in lanes}
@@ -37,19 +37,19 @@ class QueueReasons:
                 return
 
     def of(self, waiting: Waiting) -> str:
-        lane = self._mirror.state.line.lane_of(waiting.terms)
+        lane = self._mirror.state.queue.lane_of(waiting.terms)
         return waiting.reason if lane is None else self._of_lane(lane)[waiting.id != lane.head]
 
     def counts(self) -> dict[str, int]:
         counts = Counter(dict.fromkeys(REASONS, 0))
-        for lane in self._mirror.state.line.table.lanes:
+        for lane in self._mirror.state.queue.table.lanes:
             first, rest = self._of_lane(lane)
             counts[first] += 1
             counts[rest] += len(lane.members) - 1
         return dict(counts)
 
     def _of_lane(self, lane: Lane) -> tuple[str, str]:
-        at_arrival = self._mirror.state.line.head(lane).reason
+        at_arrival = self._mirror.state.queue.head(lane).reason
         return self._known.get(lane, (at_arrival, at_arrival))
 
     def _explain(self, waiting: Waiting) -> str:

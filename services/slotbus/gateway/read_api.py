@@ -7,8 +7,8 @@ from fastapi import APIRouter, Depends, Query, Request
 from starlette.convertors import PathConvertor, register_url_convertor
 
 from slotbus.client.slot_table import Node, node_json
-from slotbus.core.leases import Lease, Vacating
-from slotbus.core.terms import Terms
+from slotbus.core.state.leases import Lease, Vacating
+from slotbus.core.state.terms import Terms
 from slotbus.gateway import schemas
 from slotbus.gateway.cards import CardState, CardStatus, NodeCards, NodeState, has_words, searchable
 from slotbus.gateway.monitor import PoolMonitor
@@ -162,7 +162,7 @@ async def explain(monitor: Monitor, request_id: str) -> Json:
     if (view := views.explain_view(mirror, request_id)) is None:
         detail = f"no request has the id {request_id!r}, or it ended long ago"
         raise ApiError(404, "unknown_request", detail)
-    if waiting := mirror.state.line.get(request_id):
+    if waiting := mirror.state.queue.get(request_id):
         view["request"] = views.waiting_view(mirror, waiting)
     return Json(view)
 

@@ -23,7 +23,7 @@ def summary_of(pool: LivePool, reasons: QueueReasons) -> dict[str, Any]:
         if node.gpus:
             by_model.setdefault(node.model, []).append(node)
     whole = tally_of(nodes)
-    oldest = next(iter(state.line), None)
+    oldest = next(iter(state.queue), None)
     return {
         "pool": pool.name,
         "now": round(now, 3),
@@ -44,7 +44,7 @@ def summary_of(pool: LivePool, reasons: QueueReasons) -> dict[str, Any]:
         "largest_free": max((node.states["free"] for node in nodes), default=0),
         "idle_after_s": pool.idle_after_s,
         "leases": len(state.leases),
-        "queued": len(state.line),
+        "queued": len(state.queue),
         "queue_reasons": reasons.counts(),
         "longest_wait_s": round(max(0.0, now - oldest.at), 3) if oldest else 0.0,
     }

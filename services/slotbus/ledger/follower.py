@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from slotbus.core.state import PoolState
+from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger.chain import RESTORE, Chain, LedgerError
 from slotbus.messages.ledger import Batch
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from slotbus.bus import Bus, OffsetGoneError
-from slotbus.core.records import grant_record
-from slotbus.core.state import PoolState
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.records import grant_record
 from slotbus.ledger import store
 from slotbus.messages import topics
 from slotbus.messages.ledger import Decision, End, Grant

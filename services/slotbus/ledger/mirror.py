@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from slotbus.bus import Bus, OffsetGoneError, Record, persistently
 from slotbus.core.queueing.scheduler import Scheduler
-from slotbus.core.state import PoolState
+from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger import store
 from slotbus.ledger.follower import Follower
 from slotbus.ledger.table_feed import ROWS, TableEvent, TableFeed

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import msgpack
 
 from slotbus.bus import Record
-from slotbus.core.fleet import Fleet
+from slotbus.core.state.fleet import Fleet
 from slotbus.messages import NodeRow, Progress, RowUpdate, decode_table_record, pack, unpack
 
 # A row has its version within this many bytes, however long its node's name is.

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgpack
 
-from slotbus.core.records import capture
-from slotbus.core.state import PoolState
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.records import capture
 from slotbus.ledger.chain import Chain, Tip
 from slotbus.ledger.encoding import with_decisions
 from slotbus.messages.ledger import Decision, SnapshotManifest, decode_slice

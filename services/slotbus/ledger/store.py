@@ -6,7 +6,7 @@ import math
 from collections.abc import AsyncIterator
 
 from slotbus.bus import Bus, OffsetGoneError, Partition, Record
-from slotbus.core.state import PoolState
+from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger.chain import RESTORE, LedgerError, newer_format
 from slotbus.ledger.follower import Follower
 from slotbus.ledger.snapshot import SliceCheck, apply_slice, chain_at

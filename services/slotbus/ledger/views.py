@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from slotbus.core import replies
-from slotbus.core.leases import Lease, Vacating, Waiting
-from slotbus.core.slots import Slot, slot_record
-from slotbus.core.terms import Terms
+from slotbus.core.state.leases import Lease, Vacating, Waiting
+from slotbus.core.state.slots import Slot, slot_record
+from slotbus.core.state.terms import Terms
 from slotbus.ledger.mirror import Mirror
 from slotbus.messages import DeviceUsage, Explanation
 from slotbus.resources import ResourceProfile
@@ -54,7 +54,7 @@ def lease_views(mirror: Mirror, usage: Usage) -> Iterator[View]:
 
 def in_queue_order(mirror: Mirror) -> list[Waiting]:
     """By priority, then arrival. Fair shares may reorder tenants within one priority."""
-    return sorted(mirror.state.line, key=lambda waiting: -waiting.terms.priority)
+    return sorted(mirror.state.queue, key=lambda waiting: -waiting.terms.priority)
 
 
 def waiting_view(mirror: Mirror, waiting: Waiting) -> View:
@@ -87,7 +87,7 @@ def explain_view(mirror: Mirror, request_id: str) -> View | None:
 
 def tenant_views(mirror: Mirror) -> list[View]:
     tenants = mirror.state.tenants
-    waiting = (lane.terms.tenant for lane in mirror.state.line.table.lanes)
+    waiting = (lane.terms.tenant for lane in mirror.state.queue.table.lanes)
     names = sorted({name for name in (*tenants.quotas, *tenants.usage, *waiting) if name})
     views = []
     for name in names:
@@ -101,7 +101,7 @@ def tenant_views(mirror: Mirror) -> list[View]:
                 "max_priority": quota["max_priority"] if quota else None,
                 "has_key": bool(quota and quota["key_hash"]),
                 "used": ResourceProfile.from_units(tenants.usage.get(name, {})).to_wire(),
-                "queued": mirror.state.line.count(name),
+                "queued": mirror.state.queue.count(name),
             }
         )
     return views

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from slotbus.core.machine import Card, Machine
+from slotbus.core.state.machine import Card, Machine
 from slotbus.messages.constraints import Constraint
 
 NODE = "node"

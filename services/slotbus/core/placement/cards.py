@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from slotbus.core.machine import Card
-from slotbus.core.node import UNUSED, Node
-from slotbus.core.slots import DeviceShare
+from slotbus.core.state.machine import Card
+from slotbus.core.state.node import UNUSED, Node
+from slotbus.core.state.slots import DeviceShare
 from slotbus.resources import UNIT, ResourceProfile
 
 
 def room_on(node: Node, card: Card) -> tuple[int, int]:
     """The share, and the bytes, that can still be booked. Unknown memory counts as none."""
-    if card.state != "ok" or card.id in node.cordons:
+    if card.state != "ok" or card.id in node.excluded:
         return 0, 0
     share, memory, _ = node.device_use.get(card.id, UNUSED)
     if card.has_outsiders:
@@ -39,7 +39,7 @@ def part_of(card: Card, share: int = UNIT, memory: int = 0) -> DeviceShare:
 
 def metered_part(node: Node, card: Card, amounts: Mapping[str, int]) -> DeviceShare | None:
     """`amounts` of a card that is sold by amounts, if it has them all."""
-    if card.capacity is None or card.state != "ok" or card.id in node.cordons:
+    if card.capacity is None or card.state != "ok" or card.id in node.excluded:
         return None
     capacity, use = card.capacity.units, node.device_use.get(card.id, UNUSED)
     used = use.amounts.units

@@ -3,12 +3,12 @@
 import bisect
 from collections.abc import Collection, Hashable
 
-from slotbus.core.fleet import Fleet
-from slotbus.core.machine import Card, Machine
-from slotbus.core.node import Node
 from slotbus.core.placement.attributes import node_values
 from slotbus.core.placement.cards import room_on
 from slotbus.core.placement.vacancies import Kind, Vacancy, VacancyKey, is_identity
+from slotbus.core.state.fleet import Fleet
+from slotbus.core.state.machine import Card, Machine
+from slotbus.core.state.node import Node
 from slotbus.messages.limits import MAX_DEVICES_PER_NODE
 from slotbus.resources import GPU, UNIT
 
@@ -48,7 +48,7 @@ class Member:
         self._cards: dict[str, int] | None = None  # what each offers when no lease is on it
         if (cards := machine.cards.get(GPU)) and not any(card.capacity for card in cards):
             idle = Node(node.name)
-            idle.cordons = node.cordons
+            idle.excluded = node.excluded
             self._cards = {card.id: room_on(idle, card)[0] for card in cards}
 
     def key(self) -> VacancyKey:
@@ -160,7 +160,7 @@ class Census:
             return
         if (place := self._places.get(node)) is None:
             place = self._places[node] = self._next_place = self._next_place + 1
-        if node.closure is None:
+        if node.unschedulable is None:
             if not self._defined.issuperset(names := _names_defined(machine)):
                 self._defined |= names
                 self.generation += 1
@@ -175,7 +175,7 @@ class Census:
             tuple([name for name in total if name not in _RANKED]),
             tuple([(role, tuple(kept.units)) for role, kept in machine.reserved.items()]),
             tuple(map(machine.attributes.get, self._asked)),
-            frozenset([self._card_key(card) for card in machine.all_cards()]),
+            frozenset([self._card_key(card) for card in machine.by_id.values()]),
         )
         if (kind := self._kinds.get(key)) is None:
             kind = self._kinds[key] = Kind(key, machine)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from slotbus.core.placement.policy import Lesson, Policy
 from slotbus.core.placement.vacancies import Ask, Kind, Vacancy, ask_of
-from slotbus.core.terms import Shape
+from slotbus.core.state.terms import Shape
 from slotbus.resources import UNIT, ResourceProfile
 
 _POPULAR = 0.95

@@ -3,12 +3,12 @@
 import copy
 from typing import Literal, NamedTuple
 
-from slotbus.core.machine import Card, Machine
-from slotbus.core.node import Node
 from slotbus.core.placement.cards import room_on
 from slotbus.core.placement.matcher import Obstacle, available, match
-from slotbus.core.slots import Slot
-from slotbus.core.terms import Shape
+from slotbus.core.state.machine import Card, Machine
+from slotbus.core.state.node import Node
+from slotbus.core.state.slots import Slot
+from slotbus.core.state.terms import Shape
 from slotbus.messages import PoolSettings
 from slotbus.messages.limits import MAX_SLOTS_PER_NODE
 from slotbus.resources import GPU, SIZE_FIELDS, UNIT, ResourceProfile, format_size, units_to_wire
@@ -42,7 +42,7 @@ def fit(node: Node, shape: Shape, settings: PoolSettings) -> Slot | Miss:
     empty.machine = _unreserved(mended)
     if isinstance(at_best := match(empty, shape, settings), Obstacle):
         return _miss("too_small", at_best, "in all", 1.0)
-    if (mended is not machine or node.cordons) and _fits_as(node, mended, shape, settings):
+    if (mended is not machine or node.excluded) and _fits_as(node, mended, shape, settings):
         return _miss("unhealthy", obstacle, f"usable ({_ailments(node, machine)})")
     if empty.machine is not mended and _fits_as(node, empty.machine, shape, settings):
         others = [*machine.reserved, *(pool.role for pool in machine.pools)]
@@ -95,7 +95,7 @@ def _free_in_all(node: Node, machine: Machine, shape: Shape, obstacle: Obstacle)
 
 def _fits_as(node: Node, machine: Machine, shape: Shape, settings: PoolSettings) -> bool:
     twin = copy.copy(node)
-    twin.machine, twin.cordons = machine, {}
+    twin.machine, twin.excluded = machine, frozenset()
     return isinstance(match(twin, shape, settings), Slot)
 
 
@@ -134,12 +134,16 @@ def _unreserved(machine: Machine) -> Machine:
 
 def _ailments(node: Node, machine: Machine) -> str:
     found = [
-        f"{card.id} is {'cordoned' if card.id in node.cordons else _ailment(card)}"
-        for card in machine.all_cards()
-        if card.id in node.cordons or _is_ailing(card)
+        f"{card.id} is {_ailment(node, card)}"
+        for card in machine.by_id.values()
+        if card.id in node.excluded or _is_ailing(card)
     ]
     return ", ".join(found[:2]) + (f" and {len(found) - 2} more" if len(found) > 2 else "")
 
 
-def _ailment(card: Card) -> str:
+def _ailment(node: Node, card: Card) -> str:
+    if card.id in node.cordons:
+        return "cordoned"
+    if card.id in node.withheld:
+        return f"also on node {node.withheld[card.id]}"
     return "used outside any lease" if card.state == "ok" else card.state

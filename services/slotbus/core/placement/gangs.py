@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from slotbus.core.node import Node
 from slotbus.core.placement.attributes import NODE, node_values
 from slotbus.core.placement.cards import room_on
 from slotbus.core.placement.matcher import available, match, profile_on
-from slotbus.core.slots import Slot
-from slotbus.core.terms import Shape
+from slotbus.core.state.node import Node
+from slotbus.core.state.slots import Slot
+from slotbus.core.state.terms import Shape
 from slotbus.messages import PoolSettings
 from slotbus.messages.constraints import Constraint
 from slotbus.messages.limits import MAX_SLOTS_PER_NODE

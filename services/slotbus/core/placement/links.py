@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from slotbus.core.machine import Card
+from slotbus.core.state.machine import Card
 
 _PCIE = {"PIX": 5, "PXB": 4, "PHB": 3, "NODE": 2, "SYS": 0}
 _NVLINK = 10

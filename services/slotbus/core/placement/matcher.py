@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from slotbus.core.machine import Card, Machine
-from slotbus.core.node import Node
 from slotbus.core.placement.attributes import defines, node_values, satisfying
 from slotbus.core.placement.cards import booking, drawn_by, metered_part, part_of, room_on
 from slotbus.core.placement.links import best_connected
-from slotbus.core.slots import DeviceShare, Slot
-from slotbus.core.terms import Shape
+from slotbus.core.state.machine import Card, Machine
+from slotbus.core.state.node import Node
+from slotbus.core.state.slots import DeviceShare, Slot
+from slotbus.core.state.terms import Shape
 from slotbus.messages import PoolSettings
 from slotbus.messages.limits import MAX_NAMED_PER_LEASE, MAX_SLOTS_PER_NODE
 from slotbus.resources import GPU, UNIT, ResourceProfile
@@ -169,7 +169,7 @@ def _picks(
     count, fraction = divmod(wanted, UNIT)
     # One process can use only one MIG slice, so slices are no answer to "several GPUs".
     takes_slices = count == 1 or any(c.name.startswith("gpu.mig") for c in shape.constraints)
-    use, cordons = node.device_use, node.cordons
+    use, cordons = node.device_use, node.excluded
     idle = [
         card
         for card in cards

@@ -2,7 +2,7 @@
 
 import heapq
 
-from slotbus.core.terms import Shape
+from slotbus.core.state.terms import Shape
 
 _LONGEST_INTERVAL = 2048
 _HALF_LIFE = 16_384

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator
 
-from slotbus.core.node import Node
 from slotbus.core.placement.attributes import NODE
 from slotbus.core.placement.census import Census, Member
 from slotbus.core.placement.gangs import fit_gang
@@ -13,9 +12,10 @@ from slotbus.core.placement.policies import make_policy
 from slotbus.core.placement.policy import Lesson
 from slotbus.core.placement.ranking import Entry, Ranking, ask_on, score
 from slotbus.core.placement.vacancies import Vacancy, ask_of
-from slotbus.core.slots import Slot
-from slotbus.core.state import PoolState
-from slotbus.core.terms import Shape
+from slotbus.core.state.node import Node
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slot
+from slotbus.core.state.terms import Shape
 
 _MOST_RANKED_SHAPES = 1024
 _MOST_ENTRIES = 250_000

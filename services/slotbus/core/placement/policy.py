@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from slotbus.core.placement.vacancies import Ask, Vacancy
-from slotbus.core.terms import Shape
+from slotbus.core.state.terms import Shape
 from slotbus.resources import UNIT
 
 # Best fit as the FGD paper measures it weighs a GPU as much as 16 cores.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from slotbus.core.placement.census import Census, Shelf
 from slotbus.core.placement.policy import Policy
 from slotbus.core.placement.vacancies import Ask, Kind, Vacancy, ask_of
-from slotbus.core.terms import Shape
+from slotbus.core.state.terms import Shape
 from slotbus.messages import PoolSettings
 
 Entry = tuple[float, int, int, int, Vacancy]

@@ -7,11 +7,11 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from slotbus.core.machine import Machine
 from slotbus.core.placement.attributes import NODE
 from slotbus.core.placement.cards import booking
 from slotbus.core.placement.matcher import Obstacle, profile_on, screen
-from slotbus.core.terms import Shape
+from slotbus.core.state.machine import Machine
+from slotbus.core.state.terms import Shape
 from slotbus.messages import PoolSettings
 from slotbus.messages.constraints import Constraint
 from slotbus.messages.limits import MAX_DEVICES_PER_NODE

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from slotbus.core.placement.vacancies import Ask, Kind, Vacancy, ask_of
-from slotbus.core.terms import Shape
+from slotbus.core.state.terms import Shape
 from slotbus.resources import UNIT, ResourceProfile
 
 _MOST_LIMITED = 24

@@ -3,8 +3,6 @@
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
-from slotbus.core.leases import Waiting
-from slotbus.core.node import Node
 from slotbus.core.placement.matcher import match
 from slotbus.core.placement.placer import Placer
 from slotbus.core.queueing.amounts import Amounts, asked_per_slot, over_limit, taken_by
@@ -14,9 +12,11 @@ from slotbus.core.queueing.outlook import Outlooks
 from slotbus.core.queueing.promises import Promises
 from slotbus.core.queueing.reservation import Reservations
 from slotbus.core.queueing.trials import counts_by_node
-from slotbus.core.slots import Slot
-from slotbus.core.state import PoolState
-from slotbus.core.terms import Terms
+from slotbus.core.state.leases import Waiting
+from slotbus.core.state.node import Node
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slot
+from slotbus.core.state.terms import Terms
 
 Slots = tuple[Slot, ...]
 
@@ -103,7 +103,7 @@ class Admission:
     ) -> Slots | Refusal:
         terms, wall, request_id, among = asker
         slots = self.placer.place(terms.shape, avoid=avoid, among=among)
-        if slots is None or not self._state.line:
+        if slots is None or not self._state.queue:
             return slots or NO_ROOM
         reserved = None
         if holder := self.reservation_against(terms, wall, request_id, is_borrowing=is_borrowing):

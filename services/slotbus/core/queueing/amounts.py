@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from slotbus.core.node import Node, add_units
-from slotbus.core.slots import Slot
-from slotbus.core.terms import Shape
+from slotbus.core.state.node import Node
+from slotbus.core.state.slots import Slot, add_units
+from slotbus.core.state.terms import Shape
 from slotbus.resources import ResourceProfile
 
 Amounts = Mapping[str, int]

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from slotbus.core.leases import Waiting
-from slotbus.core.node import Node, SlotKey
 from slotbus.core.queueing.amounts import free_on
 from slotbus.core.queueing.trials import book_slots, holding, without
-from slotbus.core.slots import Slot
-from slotbus.core.state import PoolState
+from slotbus.core.state.leases import Waiting
+from slotbus.core.state.node import Node, SlotKey
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slot
 
 
 class Claim(NamedTuple):

@@ -11,8 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotbus.core.leases import Waiting
-from slotbus.core.node import Node
 from slotbus.core.placement.matcher import match
 from slotbus.core.queueing.admission import Admission, Refusal
 from slotbus.core.queueing.amounts import Amounts, free_on, most_of
@@ -28,8 +26,10 @@ from slotbus.core.queueing.lanes import (
     Numbers,
     bare,
 )
-from slotbus.core.slots import Slot
-from slotbus.core.state import PoolState
+from slotbus.core.state.leases import Waiting
+from slotbus.core.state.node import Node
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slot
 
 _FEW = 8
 _MANY_AWAKE = 256  # as after a takeover, or a change of a quota
@@ -44,7 +44,7 @@ class Start(NamedTuple):
 class Dispatch:
     def __init__(self, state: PoolState, admission: Admission) -> None:
         self.wake = math.inf  # when time alone may let something start
-        self._state, self._admission, self._table = state, admission, state.line.table
+        self._state, self._admission, self._table = state, admission, state.queue.table
         self._gained: dict[Node, None] = {}
         self._was_kept = False
         self._held_for: str | None = None  # whose reservation held lanes back last time
@@ -65,7 +65,7 @@ class Dispatch:
                 return None if isinstance(outcome, Refusal) else Start(oldest, outcome)
         if np.count_nonzero(awake := self._table.flags(AWAKE)) > _MANY_AWAKE:
             awake &= self._table.fitting(admission.outlooks.survey.most_free())
-        nodes = [node for node in self._gained if node.closure is None]
+        nodes = [node for node in self._gained if node.unschedulable is None]
         wanted = awake | self._fitting(map(free_on, nodes), nodes)
         if wanted.any() and (start := self._start_wanted(wanted, nodes, wall)):
             return start
@@ -75,7 +75,7 @@ class Dispatch:
     def _start_promised(self, wall: float) -> Start | None:
         promises, nodes = self._admission.promises, self._state.fleet.nodes
         for claim in list(promises.claims.values()):
-            waiting = self._state.line[claim.waiting.id]
+            waiting = self._state.queue[claim.waiting.id]
             own = [nodes[name] for name in claim.counts if name in nodes]
             is_under_way = promises.is_under_way(claim)
             # Its own promise can make its lane seem over quota, so room elsewhere is sought here.
@@ -89,7 +89,7 @@ class Dispatch:
                     return Start(waiting, outcome)
             if not is_under_way:
                 promises.drop(waiting.id)
-                if lane := self._state.line.lane_of(waiting.terms):
+                if lane := self._state.queue.lane_of(waiting.terms):
                     self._table.flags(SEARCH)[lane.place] = True
         return None
 
@@ -130,7 +130,7 @@ class Dispatch:
         return None
 
     def _try(self, lane: Lane, current: "_Round", *, is_awake: bool) -> Start | Refusal:
-        line, wall = self._state.line, current.wall
+        line, wall = self._state.queue, current.wall
         is_local = not is_awake and lane.terms.shape.count == 1 and len(current.nodes) <= _FEW
 
         def attempt(waiting: Waiting) -> Start | Refusal:
@@ -179,7 +179,7 @@ class Dispatch:
         left = admission.reservations.left_beside(holder, admission.headroom(holder.terms, None))
         held = current.mask & table.of_tenant(holder.terms.tenant)
         held &= ~table.within([left] * len(table.tenants))
-        if lane := self._state.line.lane_of(holder.terms):
+        if lane := self._state.queue.lane_of(holder.terms):
             held[lane.place] = False
         table.flags(AWAKE)[:] |= held
         current.over[:] |= held
@@ -204,7 +204,7 @@ class Dispatch:
             hopeful |= table.numbers(PRIORITY) > holder.terms.priority
             if current.shares is not None:
                 hopeful |= current.shares < self._admission.fairness.share(holder.terms.tenant)
-            if lane := self._state.line.lane_of(holder.terms):
+            if lane := self._state.queue.lane_of(holder.terms):
                 hopeful[lane.place] = True
         if claim.due is not None:
             hopeful |= current.wall + table.numbers(SHORTEST) <= claim.due

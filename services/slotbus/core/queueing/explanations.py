@@ -1,12 +1,12 @@
 """Why a request does not start, in words."""
 
-from slotbus.core.leases import Waiting
 from slotbus.core.placement.fit import Miss, show_amount
 from slotbus.core.queueing.admission import Admission, Refusal
 from slotbus.core.queueing.amounts import over_limit
 from slotbus.core.queueing.outlook import FITS, Census, Outlook
-from slotbus.core.state import PoolState
-from slotbus.core.terms import Shape, Terms
+from slotbus.core.state.leases import Waiting
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.terms import Shape, Terms
 from slotbus.messages import Explanation
 
 MAX_DETAIL_LENGTH = 500
@@ -18,13 +18,16 @@ _COUNTED_AS = {
     "constraint": "ruled out by a constraint",
     "filtered": "kept for GPU work",
     "too_small": "too small",
+    "refusing": "unable to start jobs",
     "stale": "not up to date in the slot table",
 }
 _ADVICE_FOR_CLOSED = {
     "cordoned": "uncordon a node that suits it",
     "silent": "restart the reporter of a silent node",
     "stale": "check that the table service runs and keeps up",
-    "reconciling": "end the processes that a reconciling node runs without a lease",
+    "refusing": "see in `slotbus nodes` why a node can start no job",
+    "reconciling": "see in `slotbus nodes` what a reconciling node waits for",
+    "faulty": "see in the allocator's log why it failed on a node's report",
 }
 
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotbus.core.leases import Waiting
 from slotbus.core.queueing.amounts import Amounts
 from slotbus.core.queueing.lanes import Mask, Numbers
 from slotbus.core.queueing.survey import Survey
-from slotbus.core.state import PoolState
+from slotbus.core.state.leases import Waiting
+from slotbus.core.state.pool_state import PoolState
 
 _MOST_TURNS_SEEN = 64
 _MOST_CACHED_SHARES = 100_000
@@ -24,7 +24,7 @@ class _Share(NamedTuple):
 class Fairness:
     def __init__(self, state: PoolState, survey: Survey) -> None:
         self.promised: dict[str | None, dict[str, int]] = {}  # to requests that preempted
-        self._tenants, self._table, self._survey = state.tenants, state.line.table, survey
+        self._tenants, self._table, self._survey = state.tenants, state.queue.table, survey
         self._shares: dict[str | None, _Share] = {}
 
     def share(self, tenant: str | None) -> float:

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from sortedcontainers import SortedList
 
-from slotbus.core.leases import Waiting
 from slotbus.core.queueing.amounts import Amounts, asked_per_slot
-from slotbus.core.terms import Shape, Terms
+from slotbus.core.state.leases import Waiting
+from slotbus.core.state.terms import Shape, Terms
 from slotbus.resources import SIZE_FIELDS, ResourceProfile
 
 Mask = NDArray[np.bool_]

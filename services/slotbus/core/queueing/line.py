@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from slotbus.core.leases import Waiting
 from slotbus.core.queueing.lanes import SEARCH, Lane, LaneTable
-from slotbus.core.terms import Shape, Terms
+from slotbus.core.state.leases import Waiting
+from slotbus.core.state.terms import Shape, Terms
 
 
 class WaitingLine:

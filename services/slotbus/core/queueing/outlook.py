@@ -6,16 +6,16 @@ from typing import NamedTuple, get_args
 
 import numpy as np
 
-from slotbus.core.node import Node
 from slotbus.core.placement.fit import Cause, Miss, at_its_best, fit
 from slotbus.core.placement.gangs import fit_gang
 from slotbus.core.queueing.amounts import asked_per_slot
 from slotbus.core.queueing.lanes import Mask
 from slotbus.core.queueing.survey import Survey
 from slotbus.core.queueing.trials import emptied
-from slotbus.core.slots import Slot
-from slotbus.core.state import PoolState
-from slotbus.core.terms import Shape
+from slotbus.core.state.node import Node
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slot
+from slotbus.core.state.terms import Shape
 from slotbus.messages import PoolSettings
 
 FITS = "fits"
@@ -64,7 +64,9 @@ class Outlook:
     def census(self) -> Census:
         survey, asked = self._survey, asked_per_slot(self._shape)
         counts = self._ruled_out.copy()
-        counts.update(str(node.closure) for node in self.nodes(self.suitable & ~survey.is_open))
+        counts.update(
+            str(node.unschedulable) for node in self.nodes(self.suitable & ~survey.is_open)
+        )
         candidates = self.suitable & survey.is_open
         shortfalls = survey.shortfall(asked)
         # A plain node that suits the shape and lacks an amount is busy; the matcher agrees.

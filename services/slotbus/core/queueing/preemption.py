@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotbus.core.leases import Lease, Waiting
-from slotbus.core.node import Node, SlotKey, add_units
 from slotbus.core.queueing.admission import Admission
 from slotbus.core.queueing.amounts import free_on, most_of, over_limit, taken_by
 from slotbus.core.queueing.lanes import PRIORITY, SEARCH, SEARCH_AT, Lane
 from slotbus.core.queueing.trials import Holding, counts_by_node
 from slotbus.core.queueing.victims import VictimSearch
-from slotbus.core.slots import Slot
-from slotbus.core.state import PoolState
-from slotbus.core.terms import Terms
+from slotbus.core.state.leases import Lease, Waiting
+from slotbus.core.state.node import Node, SlotKey
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slot, add_units
+from slotbus.core.state.terms import Terms
 
 _SEARCH_AGAIN_S = 1.0
 _MOST_MEMBERS_PASSED = 64
@@ -37,7 +37,7 @@ class Preemption:
 
     def notice(self, touched: Collection[Node]) -> None:
         """Have the lanes search again that might find victims on these nodes."""
-        state, table = self._state, self._state.line.table
+        state, table = self._state, self._state.queue.table
         preemptible, rooms = state.tenants.preemptible, []
         if not preemptible:
             return
@@ -46,7 +46,7 @@ class Preemption:
             table.flags(SEARCH)[:] = True
         for node in touched if not table.flags(SEARCH).all() else ():
             room = free_on(node)
-            for key, (request_id, slot) in node.slots.items():
+            for key, (_, request_id, slot, _) in node.slots.items():
                 if request_id in preemptible or key in state.vacating:
                     add_units(room, slot.profile, 1)
             rooms.append(room)
@@ -54,7 +54,7 @@ class Preemption:
             table.flags(SEARCH)[:] |= table.fitting(most_of(rooms))
 
     def next_plan(self, wall: float) -> tuple[Waiting, Plan] | None:
-        state, table, fairness = self._state, self._state.line.table, self._admission.fairness
+        state, table, fairness = self._state, self._state.queue.table, self._admission.fairness
         self.wake = math.inf
         if not state.tenants.preemptible or state.settings.queue_order == "fifo":
             return None
@@ -121,7 +121,7 @@ class Preemption:
         return asked_at + terms.wait_s > wall + self._state.settings.preemption_grace_s
 
     def _next_member(self, lane: Lane, wall: float) -> Waiting | None:
-        line, promises = self._state.line, self._admission.promises
+        line, promises = self._state.queue, self._admission.promises
         oldest = (each for each in lane.members if each not in promises.claims)
         newest = (each for each in reversed(lane.members) if each not in promises.claims)
         ids = (*itertools.islice(oldest, _MOST_MEMBERS_PASSED), *itertools.islice(newest, 1))

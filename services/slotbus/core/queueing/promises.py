@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from slotbus.core.leases import Lease, Waiting
-from slotbus.core.node import Node, SlotKey, add_units
 from slotbus.core.placement.gangs import fit_gang
 from slotbus.core.queueing.amounts import Amounts, taken_by
 from slotbus.core.queueing.claims import Claim, future_of
 from slotbus.core.queueing.fairness import Fairness
 from slotbus.core.queueing.trials import Holding, counts_by_node, holding, without
-from slotbus.core.slots import Slot
-from slotbus.core.state import PoolState
+from slotbus.core.state.leases import Lease, Waiting
+from slotbus.core.state.node import Node, SlotKey
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slot, add_units
 
 
 class Promises:
@@ -36,7 +36,7 @@ class Promises:
 
     def refresh(self, wall: float) -> None:
         """Follow the queue, whose changes may come from another leader's decisions."""
-        line = self._state.line
+        line = self._state.queue
         if self._line_version == line.version or not (line.promised or self._seen or self.claims):
             return
         self._line_version = line.version
@@ -69,7 +69,7 @@ class Promises:
     def is_under_way(self, claim: Claim) -> bool:
         """Whether its nodes are open, and something that it waits for has yet to leave."""
         nodes = self._state.fleet.nodes
-        if any(name not in nodes or nodes[name].closure for name in claim.counts):
+        if any(name not in nodes or nodes[name].unschedulable for name in claim.counts):
             return False
         return any(
             key in nodes[name].slots and not self._is_stuck(nodes[name], key)
@@ -96,7 +96,7 @@ class Promises:
 
     def _leaving(self, node: Node, wall: float, awaited: set[SlotKey]) -> Iterator[SlotKey]:
         state = self._state
-        for key, (request_id, _) in node.slots.items():
+        for key, (_, request_id, _, _) in node.slots.items():
             if key in awaited or (
                 not self._is_stuck(node, key)
                 if key in state.vacating
@@ -105,7 +105,7 @@ class Promises:
                 yield key
 
     def _is_stuck(self, node: Node, key: SlotKey) -> bool:
-        return any(r.state == "stuck" and (r.token, r.slot) == key for r in node.sighting.reports)
+        return node.status.is_stuck(key)
 
     def _is_planned(self, waiting: Waiting) -> bool:
         """Whether its claim already waits for its latest victim."""
@@ -121,7 +121,7 @@ class Promises:
         cleared = {}
         for name in dict.fromkeys(slot.node for slot in slots):
             node = state.fleet.nodes[name]
-            if node.closure is None and (outlook := self.outlook_of(node, wall)):
+            if node.unschedulable is None and (outlook := self.outlook_of(node, wall)):
                 cleared[name] = outlook
         twins = self._twins({name: twin for name, (twin, _) in cleared.items()})
         if found := fit_gang(twins, waiting.terms.shape, state.settings):
@@ -132,7 +132,7 @@ class Promises:
         """Victims that have gone left no trace, so a gang's other nodes may be any."""
         yield from first.values()
         for name, node in self._state.fleet.nodes.items():
-            if node.closure is None and name not in first:
+            if node.unschedulable is None and name not in first:
                 claims = self.on(name)
                 future = future_of(self._state, node, claims) if claims else node
                 if future is not None:

@@ -16,8 +16,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotbus.core.leases import Lease, Waiting
-from slotbus.core.node import Node, SlotKey, add_units
 from slotbus.core.queueing.amounts import Amounts, asked_per_slot, covers, free_on, over_limit
 from slotbus.core.queueing.claims import Claim
 from slotbus.core.queueing.fairness import Fairness
@@ -31,9 +29,11 @@ from slotbus.core.queueing.trials import (
     needed_only,
     on_one_node,
 )
-from slotbus.core.slots import Slot
-from slotbus.core.state import PoolState
-from slotbus.core.terms import Terms
+from slotbus.core.state.leases import Lease, Waiting
+from slotbus.core.state.node import Node, SlotKey
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slot, add_units
+from slotbus.core.state.terms import Terms
 
 _SHORTEST_ROUND_S = 1.0
 _AFTER_ALL_OTHERS = 1e11
@@ -67,10 +67,10 @@ class Reservations:
     def holder(self, wall: float) -> Waiting | None:
         """The request that has the reservation or, under `fifo`, that all others wait behind."""
         state, survey = self._state, self._outlooks.survey
-        if not state.line or state.settings.queue_order == "greedy":
+        if not state.queue or state.settings.queue_order == "greedy":
             return None
         survey.refresh()
-        versions = (state.line.version, state.tenants.version, self._promises.version)
+        versions = (state.queue.version, state.tenants.version, self._promises.version)
         if self._chosen[0] != (basis := (wall, survey.layout, versions)):
             self._chosen = basis, self._choose(wall)
         return self._chosen[1]
@@ -81,12 +81,12 @@ class Reservations:
         Else a tenant's small requests could keep it at its limit, and starve its large one.
         """
         state, tenant, survey = self._state, terms.tenant, self._outlooks.survey
-        if tenant not in state.tenants.limits or not state.line.count(tenant):
+        if tenant not in state.tenants.limits or not state.queue.count(tenant):
             return None
         if state.settings.queue_order == "greedy":
             return None
         survey.refresh()
-        versions = (state.line.version, state.tenants.quota_version, self._promises.version)
+        versions = (state.queue.version, state.tenants.quota_version, self._promises.version)
         if self._quota_basis != (basis := (wall, survey.layout, state.last_ended, versions)):
             self._quota_basis, self._quota_holders = basis, {}
         if tenant not in self._quota_holders:
@@ -133,7 +133,7 @@ class Reservations:
     def next_change(self, wall: float) -> float:
         """When time alone may move the reservation, or hand it to another request."""
         holder = self.holder(wall)
-        ripe_at = self._state.line.table.numbers(AT) + self._state.settings.reserve_after_s
+        ripe_at = self._state.queue.table.numbers(AT) + self._state.settings.reserve_after_s
         soonest = float(np.min(ripe_at, where=ripe_at > wall, initial=math.inf))
         return min(soonest, self._round(holder, wall)[1]) if holder else soonest
 
@@ -151,7 +151,7 @@ class Reservations:
         return found
 
     def _next_in_turn(self, mask: Mask, wall: float) -> Waiting | None:
-        state, table = self._state, self._state.line.table
+        state, table = self._state, self._state.queue.table
         oldest = found = self._oldest(mask, wall)
         if oldest is None or state.settings.queue_order == "fifo" or len(table.tenants) == 1:
             return oldest
@@ -161,13 +161,13 @@ class Reservations:
                 break
             if not self._fairness.has_had_a_turn(found):
                 return found
-            if lane := state.line.lane_of(found.terms):
+            if lane := state.queue.lane_of(found.terms):
                 mask &= ~table.sharing(TENANT, lane)
             found = self._oldest(mask, wall)
         return oldest
 
     def _choose_within(self, tenant: str | None, wall: float) -> Waiting | None:
-        line, limit = self._state.line, self._state.tenants.limits[tenant]
+        line, limit = self._state.queue, self._state.tenants.limits[tenant]
         mask = self._ripe(wall) & line.table.of_tenant(tenant)
         for _ in range(_MOST_LANES_PASSED):
             if (lane := line.table.first(mask)) is None:
@@ -182,12 +182,12 @@ class Reservations:
 
     def _ripe(self, wall: float) -> Mask:
         """The lanes that something may be kept for. Where nothing ends, it would only idle."""
-        state, table = self._state, self._state.line.table
+        state, table = self._state, self._state.queue.table
         mask = ~self._never_fitting() & (table.numbers(SEQ) < state.last_ended)
         return mask & (table.numbers(AT) + state.settings.reserve_after_s <= wall)
 
     def _never_fitting(self) -> Mask:
-        table, survey = self._state.line.table, self._outlooks.survey
+        table, survey = self._state.queue.table, self._outlooks.survey
         if self._layout != survey.layout:
             self._layout = survey.layout
             table.flags(NEVER_FITS)[:] = ~table.fitting(survey.largest)
@@ -195,7 +195,7 @@ class Reservations:
 
     def _oldest(self, mask: Mask, wall: float) -> Waiting | None:
         """Drops from `mask` the lanes that it passes over."""
-        line = self._state.line
+        line = self._state.queue
         while lane := line.table.first(mask):
             outlook, head = self._outlooks.of(lane.terms.shape), line.head(lane)
             headroom = {} if self.is_for_borrower else self._fairness.headroom(lane.terms.tenant)
@@ -238,7 +238,7 @@ class Reservations:
         for when, minus_token, place, _ in _on(self._state, [node], began):
             if when > deadline:
                 break
-            add_units(free, node.slots[-minus_token, place][1].profile, 1)
+            add_units(free, node.slots[-minus_token, place].slot.profile, 1)
         return covers(free, asked_per_slot(holder.terms.shape))
 
     def _make(
@@ -303,7 +303,7 @@ def _on(state: PoolState, nodes: Collection[Node], began: float) -> Iterator[_De
             -math.inf if key in state.vacating else _expected_end(state.leases[request_id], began)
         )
 
-    held = ((key, node.slots[key][0], node.name) for node in nodes for key in node.slots)
+    held = ((key, node.slots[key].request_id, node.name) for node in nodes for key in node.slots)
     yield from sorted((when(key, owner), -key[0], key[1], name) for key, owner, name in held)
 
 

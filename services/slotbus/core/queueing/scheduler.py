@@ -3,15 +3,15 @@
 import math
 from typing import NamedTuple
 
-from slotbus.core.leases import Lease, Waiting
 from slotbus.core.queueing.admission import Admission, Refusal
 from slotbus.core.queueing.dispatch import Dispatch, Start
 from slotbus.core.queueing.explanations import Explainer
 from slotbus.core.queueing.lanes import AWAKE, SEARCH
 from slotbus.core.queueing.preemption import Preemption
-from slotbus.core.slots import Slot
-from slotbus.core.state import PoolState
-from slotbus.core.terms import Terms
+from slotbus.core.state.leases import Lease, Waiting
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slot
+from slotbus.core.state.terms import Terms
 from slotbus.messages import Explanation
 
 __all__ = ["Evict", "Scheduler", "Start"]
@@ -27,7 +27,7 @@ class Scheduler:
     """It watches the state for good, so make one for each state and keep it."""
 
     def __init__(self, state: PoolState) -> None:
-        self._state, self._line, self._changes = state, state.line, state.fleet.watch()
+        self._state, self._line, self._changes = state, state.queue, state.fleet.watch()
         self._admission = Admission(state)
         self._dispatch = Dispatch(state, self._admission)
         self._preemption = Preemption(state, self._admission)

@@ -5,13 +5,13 @@ from collections.abc import Hashable
 import numpy as np
 from numpy.typing import NDArray
 
-from slotbus.core.machine import Machine
-from slotbus.core.node import Node
 from slotbus.core.placement.attributes import NODE
 from slotbus.core.queueing.amounts import Amounts, free_on
 from slotbus.core.queueing.lanes import Mask, Numbers
-from slotbus.core.state import PoolState
-from slotbus.core.terms import Shape
+from slotbus.core.state.machine import Machine
+from slotbus.core.state.node import Node
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.terms import Shape
 
 Rows = NDArray[np.intp]
 
@@ -119,16 +119,16 @@ class Survey:
                 self._free[name] = np.zeros(len(self.nodes))
             self.totals[name] = self.totals.get(name, 0) + units
             self.largest[name] = max(units, self.largest.get(name, 0))
-        build = _build_of(machine) if machine and not node.cordons else None
+        build = _build_of(machine) if machine and not node.excluded else None
         self.nodes[row], self._machines[row] = node, machine
-        self.is_open[row], self.is_plain[row] = node.closure is None, build is not None
+        self.is_open[row], self.is_plain[row] = node.unschedulable is None, build is not None
         known = self._known_builds
         self._builds[row] = node.name if build is None else known.setdefault(build, len(known))
 
 
 def _build_of(machine: Machine) -> Hashable:
     """All that decides what fits on a plain machine, but for its attributes. None if not plain."""
-    cards = machine.all_cards()
+    cards = machine.by_id.values()
     if machine.reserved or any(pool.role for pool in machine.pools):
         return None
     if any(card.state != "ok" or card.has_outsiders for card in cards):

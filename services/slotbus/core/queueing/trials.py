@@ -2,38 +2,25 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
 
-from slotbus.core.node import Node, SlotKey, add_units
 from slotbus.core.placement.attributes import NODE
 from slotbus.core.placement.gangs import fit_gang, most_slots
 from slotbus.core.placement.matcher import match
 from slotbus.core.queueing.amounts import asked_per_slot, covers, free_on
-from slotbus.core.slots import Slot
-from slotbus.core.state import PoolState
-from slotbus.core.terms import Shape
+from slotbus.core.state.node import Holding as Holding
+from slotbus.core.state.node import Node, SlotKey
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slot, add_units
+from slotbus.core.state.terms import Shape
 from slotbus.messages import PoolSettings
 
 
-class Holding(NamedTuple):
-    """A slot that is booked on a node."""
-
-    key: SlotKey
-    request_id: str
-    slot: Slot
-    role: str | None
-
-
 def holding(state: PoolState, node: Node, key: SlotKey) -> Holding:
-    request_id, slot = node.slots[key]
-    terms = (state.vacating.get(key) or state.leases[request_id]).terms
-    return Holding(key, request_id, slot, terms.shape.role)
+    return node.slots[key]
 
 
 def emptied(node: Node) -> Node:
-    twin = Node(node.name)
-    twin.machine, twin.cordons = node.machine, node.cordons
-    return twin
+    return node.emptied()
 
 
 def without(node: Node, gone: Iterable[Holding] = ()) -> Node:

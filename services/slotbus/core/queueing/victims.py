@@ -5,13 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from slotbus.core.leases import Lease
-from slotbus.core.node import Node
 from slotbus.core.placement.gangs import fit_gang
 from slotbus.core.queueing.amounts import Amounts, asked_per_slot, covers, free_on, taken_by
 from slotbus.core.queueing.trials import Clearing, Holding, Sparing, on_one_node, without
-from slotbus.core.slots import Slot
-from slotbus.core.terms import Shape
+from slotbus.core.state.leases import Lease
+from slotbus.core.state.node import Node
+from slotbus.core.state.slots import Slot
+from slotbus.core.state.terms import Shape
 from slotbus.messages import PoolSettings
 
 # Finding the smallest set is NP-hard. Beyond this many trials the greedy choice stands.

@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterator
 
-from slotbus.core.leases import Closed, Lease, Vacating, Waiting
-from slotbus.core.node import Node, SlotKey
-from slotbus.core.slots import amounts_of, slot_record
-from slotbus.core.state import PoolState
+from slotbus.core.state.leases import Closed, Lease, Vacating, Waiting
+from slotbus.core.state.node import Node, SlotKey
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import amounts_of, slot_record
 from slotbus.messages import ledger
 
 
@@ -36,6 +36,8 @@ def queue_record(waiting: Waiting) -> ledger.Queue:
         "reason": waiting.reason,
         "detail": waiting.detail,
     }
+    if waiting.lapse_s is not None:
+        record["lapse_s"] = waiting.lapse_s
     if waiting.victims:
         record["victims"] = list(waiting.victims)
     return record
@@ -67,7 +69,7 @@ def capture(state: PoolState) -> Iterator[ledger.Decision]:
         first,
         list(state.commands.values()),
         map(close_record, list(state.closed), list(state.closed.values())),
-        map(queue_record, list(state.line)),
+        map(queue_record, list(state.queue)),
         itertools.chain.from_iterable(map(_lease_records, list(state.leases.values()))),
         itertools.starmap(_held_record, list(state.vacating.items())),
         last,
@@ -76,11 +78,11 @@ def capture(state: PoolState) -> Iterator[ledger.Decision]:
 
 def _lease_records(lease: Lease) -> Iterator[ledger.Decision]:
     yield grant_record(lease)
-    for slot, reporter, seq, has_exited in lease.processes:
+    for slot, (reporter, seq, has_exited) in lease.processes.items():
         yield {"op": "attach", "seq": seq, "id": lease.id, "slot": slot, "reporter": reporter}
         if has_exited:
             yield {"op": "exit", "seq": seq, "id": lease.id, "slot": slot}
-    if eviction := lease.eviction:
+    for eviction in sorted(filter(None, (lease.drain, lease.dismissal))):
         yield {
             "op": "warn",
             "seq": eviction.seq,
@@ -107,7 +109,8 @@ def _held_record(key: SlotKey, held: Vacating) -> ledger.Held:
 
 
 def _node_records(node: Node) -> Iterator[ledger.Decision]:
-    name, seq = node.name, node.version
+    name = node.name
+    seq = node.version
     if node.capacity is not None:
         yield {"op": "capacity", "seq": seq, "node": name, "total": amounts_of(node.capacity)}
     for device, reason in node.cordons.items():

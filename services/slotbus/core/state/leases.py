@@ -1,9 +1,11 @@
 """The stages of a request. All are immutable, so a snapshot needs only a list of them."""
 
+import math
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from slotbus.core.slots import Slot
-from slotbus.core.terms import Terms
+from slotbus.core.state.slots import Slot
+from slotbus.core.state.terms import Terms
 
 
 class Waiting(NamedTuple):
@@ -12,16 +14,16 @@ class Waiting(NamedTuple):
     secret: bytes | None
     reply: int
     at: float
+    lapse_s: float | None = None
     seq: int = 0
     reason: str = ""  # as it was when the request arrived
     detail: str = ""
     victims: tuple[str, ...] = ()  # the leases that were preempted for it
 
 
-class Process(NamedTuple):
+class AttachedSlot(NamedTuple):
     """The processes of one attached slot."""
 
-    slot: int
     reporter: str
     seq: int
     has_exited: bool = False
@@ -46,26 +48,30 @@ class Lease(NamedTuple):
     at: float
     asked_at: float
     slots: tuple[Slot, ...]
-    processes: tuple[Process, ...] = ()
-    eviction: Eviction | None = None
+    processes: Mapping[int, AttachedSlot] = {}  # by the slot's place
+    # These are kept apart because `uncordon` takes back the one and not the other.
+    drain: Eviction | None = None
+    dismissal: Eviction | None = None  # a preemption or a revocation
 
     @property
     def is_attached(self) -> bool:
-        return any(not process.has_exited for process in self.processes)
+        return any(not process.has_exited for process in self.processes.values())
 
     @property
-    def runs_until(self) -> float | None:
-        limit = self.terms.max_runtime_s
-        return None if limit is None else self.at + limit
+    def eviction(self) -> Eviction | None:
+        """The notice that ends it first."""
+        if self.drain and self.dismissal:
+            return min(self.dismissal, self.drain, key=lambda told: told.end_at or math.inf)
+        return self.drain or self.dismissal
 
     @property
     def ends_by(self) -> float | None:
         """The time by which it is certain to end, if there is one."""
-        times = (self.runs_until, self.eviction.end_at if self.eviction else None)
-        return min((time for time in times if time is not None), default=None)
-
-    def process(self, slot: int) -> Process | None:
-        return next((process for process in self.processes if process.slot == slot), None)
+        limit_s = self.terms.max_runtime_s
+        runs_until = None if limit_s is None else self.at + limit_s
+        if (eviction := self.eviction) is None or eviction.end_at is None:
+            return runs_until
+        return min(eviction.end_at, runs_until or math.inf)
 
 
 class Vacating(NamedTuple):

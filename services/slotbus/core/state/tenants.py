@@ -2,9 +2,8 @@
 
 from collections import Counter
 
-from slotbus.core.leases import Lease
-from slotbus.core.node import add_units
-from slotbus.core.slots import Slot
+from slotbus.core.state.leases import Lease
+from slotbus.core.state.slots import Slot, add_units
 from slotbus.messages.fields import read_profile
 from slotbus.messages.ledger import TenantRecord
 

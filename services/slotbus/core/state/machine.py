@@ -1,7 +1,7 @@
 """A node's inventory, in the compact form that placement reads."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from slotbus.messages import Device, Inventory, ItemPool
@@ -42,27 +42,40 @@ class Machine(NamedTuple):
     pools: tuple[ItemPool, ...]
     cards: Mapping[str, tuple[Card, ...]]  # by resource
     attributes: Mapping[str, str]
-    metered: tuple[Card, ...] = ()  # those of the cards that are sold by amounts
-
-    def all_cards(self) -> list[Card]:
-        return [card for cards in self.cards.values() for card in cards]
+    by_id: Mapping[str, Card]
+    metered: tuple[Card, ...]  # those of the cards that are sold by amounts
+    refusal: str | None  # why it can start no job
+    former_names: tuple[str, ...]
 
 
 _NOTHING: Mapping[str, str] = {}
 
 
 def machine_of(inventory: Inventory) -> Machine:
-    cards: dict[str, list[Card]] = {}
-    for device in inventory.devices:
-        cards.setdefault(device.resource, []).append(_card(device))
-    return Machine(
-        inventory.total,
-        inventory.default_slot or inventory.total,
-        inventory.reserved,
-        tuple(inventory.pools),
-        {resource: tuple(found) for resource, found in cards.items()},
-        _shared(inventory.attributes),
-        tuple(card for found in cards.values() for card in found if card.capacity is not None),
+    devices = inventory.with_logical_gpus().devices
+    bare = Machine(
+        total=inventory.total,
+        default_slot=inventory.default_slot or inventory.total,
+        reserved=inventory.reserved,
+        pools=tuple(inventory.pools),
+        cards={},
+        attributes=_shared(inventory.attributes),
+        by_id={},
+        metered=(),
+        refusal=inventory.why_no_jobs,
+        former_names=tuple(dict.fromkeys(inventory.former_names)),
+    )
+    return with_cards(bare, [_card(device) for device in devices])
+
+
+def with_cards(machine: Machine, cards: Sequence[Card]) -> Machine:
+    by_resource: dict[str, list[Card]] = {}
+    for card in cards:
+        by_resource.setdefault(card.resource, []).append(card)
+    return machine._replace(
+        cards={resource: tuple(found) for resource, found in by_resource.items()},
+        by_id={card.id: card for card in cards},
+        metered=tuple(card for card in cards if card.capacity is not None),
     )
 
 

@@ -3,13 +3,13 @@
 import sys
 from collections import OrderedDict
 
-from slotbus.core.fleet import Fleet
-from slotbus.core.leases import Closed, Eviction, Lease, Process, Vacating, Waiting
-from slotbus.core.node import Node, SlotKey
 from slotbus.core.queueing.line import WaitingLine
-from slotbus.core.slots import Slot, slot_from_record
-from slotbus.core.tenants import Tenants
-from slotbus.core.terms import Terms, terms_from_record
+from slotbus.core.state.fleet import Fleet
+from slotbus.core.state.leases import AttachedSlot, Closed, Eviction, Lease, Vacating, Waiting
+from slotbus.core.state.node import Holding, Node, SlotKey
+from slotbus.core.state.slots import Slot, slot_from_record
+from slotbus.core.state.tenants import Tenants
+from slotbus.core.state.terms import Terms, terms_from_record
 from slotbus.messages import PoolSettings, ledger
 from slotbus.messages.fields import read_profile
 from slotbus.messages.limits import REMEMBERED_COMMANDS
@@ -22,7 +22,7 @@ class PoolState:
         self.settings = PoolSettings()
         self.fleet = Fleet()
         self.tenants = Tenants()
-        self.line = WaitingLine()
+        self.queue = WaitingLine()
         self.leases: dict[str, Lease] = {}
         self.vacating: dict[SlotKey, Vacating] = {}
         self.closed: OrderedDict[str, Closed] = OrderedDict()
@@ -30,13 +30,11 @@ class PoolState:
 
     def find(self, request_id: str) -> Lease | Waiting | Closed | None:
         return (
-            self.leases.get(request_id) or self.line.get(request_id) or self.closed.get(request_id)
+            self.leases.get(request_id) or self.queue.get(request_id) or self.closed.get(request_id)
         )
 
     def leases_on(self, node: Node) -> list[Lease]:
-        live = (
-            request_id for key, (request_id, _) in node.slots.items() if key not in self.vacating
-        )
+        live = (held.request_id for key, held in node.slots.items() if key not in self.vacating)
         return [self.leases[request_id] for request_id in dict.fromkeys(live)]
 
     def apply(self, decision: ledger.Decision) -> None:
@@ -46,7 +44,7 @@ class PoolState:
     def add_lease(self, lease: Lease) -> None:
         """Apply a grant that is already at hand as a Lease."""
         self.seq = max(self.seq, lease.token)
-        self.line.remove(lease.id)
+        self.queue.remove(lease.id)
         self.leases[lease.id] = lease
         self.tenants.add_lease(lease)
         for place, slot in enumerate(lease.slots):
@@ -61,24 +59,27 @@ class PoolState:
 
     def _apply_queue(self, d: ledger.Queue) -> None:
         terms = terms_from_record(d["terms"])
-        why = sys.intern(d["reason"]), sys.intern(d["detail"])
-        self.line.add(Waiting(d["id"], terms, d["secret"], d["reply"], d["at"], d["seq"], *why))
+        whose = (d["id"], terms, d["secret"], d["reply"])
+        why = (sys.intern(d["reason"]), sys.intern(d["detail"]))
+        self.queue.add(Waiting(*whose, d["at"], d.get("lapse_s"), d["seq"], *why))
         for victim in d.get("victims", ()):
-            self.line.promise(d["id"], victim)
+            self.queue.promise(d["id"], victim)
 
     def _apply_close(self, d: ledger.Close) -> None:
-        self.line.remove(d["id"])
+        self.queue.remove(d["id"])
         why = (d["answer"], sys.intern(d["reason"]), sys.intern(d["detail"]))
         self._remember(
             d["id"], Closed(d["digest"], d["secret"], d["reply"], d["seq"], *why, d["token"])
         )
 
     def _apply_end(self, d: ledger.End) -> None:
-        lease, seq, reason = self.leases.pop(d["id"]), d["seq"], sys.intern(d["reason"])
+        lease = self.leases.pop(d["id"])
+        seq = d["seq"]
+        reason = sys.intern(d["reason"])
         self.tenants.remove_lease(lease)
         for place, slot in enumerate(lease.slots):
             key = (lease.token, place)
-            if lease.processes and (process := lease.process(place)):
+            if process := lease.processes.get(place):
                 held = Vacating(lease.id, lease.terms, slot, process.reporter, seq, reason)
                 self.vacating[key] = held
                 self.fleet.attachments_changed(slot.node, seq)
@@ -88,26 +89,28 @@ class PoolState:
         self._remember(lease.id, Closed(*whose, seq, "ended", reason, d["detail"], lease.token))
 
     def _apply_warn(self, d: ledger.Warn) -> None:
-        eviction = Eviction(d["seq"], d["reason"], d["detail"], d["end_at"], d["for_id"])
-        lease = self.leases[d["id"]] = self.leases[d["id"]]._replace(eviction=eviction)
+        lease = self.leases[d["id"]]
+        told = Eviction(d["seq"], d["reason"], d["detail"], d["end_at"], d["for_id"])
+        is_drain = told.reason == "drained"
+        lease = lease._replace(drain=told) if is_drain else lease._replace(dismissal=told)
+        self._set_notice(lease, d["seq"])
         self.tenants.warned[lease.id] = None
-        if eviction.for_id is not None:
-            self.line.promise(eviction.for_id, lease.id)
-        for process in lease.processes:
-            self.fleet.attachments_changed(lease.slots[process.slot].node, d["seq"])
+        if told.for_id is not None:
+            self.queue.promise(told.for_id, lease.id)
+
+    def _apply_reprieve(self, d: ledger.Reprieve) -> None:
+        self._set_notice(self.leases[d["id"]]._replace(drain=None), d["seq"])
 
     def _apply_attach(self, d: ledger.Attach) -> None:
-        lease, process = self.leases[d["id"]], Process(d["slot"], d["reporter"], d["seq"])
-        self.leases[lease.id] = lease._replace(processes=(*lease.processes, process))
-        node = self.fleet.nodes[lease.slots[process.slot].node]
-        self._attach(node, (lease.token, process.slot), process.reporter, process.seq)
+        lease = self.leases[d["id"]]
+        place = d["slot"]
+        self._set_process(lease, place, AttachedSlot(d["reporter"], d["seq"]))
+        node = self.fleet.nodes[lease.slots[place].node]
+        self.fleet.attach(node, (lease.token, place), d["reporter"], d["seq"])
 
     def _apply_exit(self, d: ledger.Exit) -> None:
         lease = self.leases[d["id"]]
-        processes = (
-            p._replace(has_exited=True) if p.slot == d["slot"] else p for p in lease.processes
-        )
-        self.leases[lease.id] = lease._replace(processes=tuple(processes))
+        self._set_process(lease, d["slot"], lease.processes[d["slot"]]._replace(has_exited=True))
 
     def _apply_refuse(self, d: ledger.Refuse) -> None:
         self.fleet.attachments_changed(d["node"], d["seq"])
@@ -115,32 +118,38 @@ class PoolState:
     def _apply_free(self, d: ledger.Free) -> None:
         key = (d["token"], d["slot"])
         held = self.vacating.pop(key)
-        node = self._let_go(key, held.slot, held.terms, d["seq"])
-        del node.attached[key]
-        self.fleet.attachments_changed(node.name, d["seq"])
-        self.fleet.review(node)
+        self._let_go(key, held.slot, held.terms, d["seq"])
 
     def _apply_capacity(self, d: ledger.Capacity) -> None:
         self.fleet.node(d["node"]).capacity = read_profile(d["total"])
 
     def _apply_cordon(self, d: ledger.CordonSet) -> None:
-        node = self.fleet.node(d["node"])
-        if d["reason"] is None:
-            node.cordons.pop(d["device"], None)
-        else:
-            node.cordons[d["device"]] = d["reason"]
-        node.version = d["seq"]
-        self.fleet.reshaped(node)
-        self.fleet.review(node)
+        self.fleet.set_cordon(self.fleet.node(d["node"]), d["device"], d["reason"], d["seq"])
 
     def _apply_forget(self, d: ledger.NodeForgotten) -> None:
-        node = self.fleet.node(d["node"])
-        node.cordons.clear()
-        node.capacity = None
-        node.version = node.forgotten_at = d["seq"]
-        self.fleet.reshaped(node)
-        self.fleet.review(node)
-        self.fleet.drop_if_unused(node)
+        self.fleet.forget(self.fleet.node(d["node"]), d["seq"])
+
+    def _apply_rename(self, d: ledger.Renamed) -> None:
+        old = self.fleet.node(d["node"])
+        new = self.fleet.node(d["to"])
+        seq = d["seq"]
+        for lease in self.leases_on(old):
+            slots = (s._replace(node=new.name) if s.node == old.name else s for s in lease.slots)
+            self.leases[lease.id] = lease._replace(slots=tuple(slots))
+        for key in list(old.slots):
+            reporter = old.attached.get(key)
+            held = self.fleet.let_go(old, key, seq)
+            slot = held.slot._replace(node=new.name)
+            self.fleet.hold(held._replace(slot=slot), seq)
+            if reporter is not None:
+                self.fleet.attach(new, key, reporter, seq)
+            if key in self.vacating:
+                self.vacating[key] = self.vacating[key]._replace(slot=slot)
+        for device, reason in (old.cordons | new.cordons).items():
+            self.fleet.set_cordon(new, device, reason, seq)
+        new.capacity = new.capacity or old.capacity
+        new.version = seq
+        self.fleet.forget(old, seq)
 
     def _apply_quota(self, d: ledger.QuotaSet) -> None:
         self.tenants.set_quota(d["tenant"], d["quota"])
@@ -150,14 +159,17 @@ class PoolState:
         self._forget_oldest()
 
     def _apply_held(self, d: ledger.Held) -> None:
-        key, slot = (d["token"], d["slot"]), slot_from_record(d["held"])
+        key = (d["token"], d["slot"])
+        slot = slot_from_record(d["held"])
         terms = terms_from_record(d["terms"])
         self.vacating[key] = Vacating(d["id"], terms, slot, d["reporter"], d["seq"], d["reason"])
-        self._attach(self._hold(key, d["id"], slot, terms, d["seq"]), key, d["reporter"], d["seq"])
+        node = self._hold(key, d["id"], slot, terms, d["seq"])
+        self.fleet.attach(node, key, d["reporter"], d["seq"])
 
     def _apply_versions(self, d: ledger.NodeVersions) -> None:
         node = self.fleet.node(d["node"])
-        node.version, node.attachments_version = d["seq"], d["attachments"]
+        node.version = d["seq"]
+        node.attachments_version = d["attachments"]
 
     def _apply_skip(self, _: ledger.Skip) -> None:
         """Only `seq` moves."""
@@ -169,27 +181,20 @@ class PoolState:
                 self.commands.popitem(last=False)
 
     def _hold(self, key: SlotKey, request_id: str, slot: Slot, terms: Terms, seq: int) -> Node:
-        node = self.fleet.node(slot.node)
-        node.slots[key] = (request_id, slot)
-        node.book(slot, terms.shape.role, 1)
-        node.version = seq
         self.tenants.book(terms.tenant, slot, 1)
-        self.fleet.taken(node)
-        return node
+        return self.fleet.hold(Holding(key, request_id, slot, terms.shape.role), seq)
 
-    def _let_go(self, key: SlotKey, slot: Slot, terms: Terms, seq: int) -> Node:
-        node = self.fleet.nodes[slot.node]
-        del node.slots[key]
-        node.book(slot, terms.shape.role, -1)
-        node.version = seq
+    def _let_go(self, key: SlotKey, slot: Slot, terms: Terms, seq: int) -> None:
         self.tenants.book(terms.tenant, slot, -1)
-        self.fleet.freed(node)
-        return node
+        self.fleet.let_go(self.fleet.nodes[slot.node], key, seq)
 
-    def _attach(self, node: Node, key: SlotKey, reporter: str, seq: int) -> None:
-        node.attached[key] = reporter
-        self.fleet.attachments_changed(node.name, seq)
-        self.fleet.review(node)
+    def _set_process(self, lease: Lease, place: int, process: AttachedSlot) -> None:
+        self.leases[lease.id] = lease._replace(processes={**lease.processes, place: process})
+
+    def _set_notice(self, lease: Lease, seq: int) -> None:
+        self.leases[lease.id] = lease
+        for place in lease.processes:
+            self.fleet.attachments_changed(lease.slots[place].node, seq)
 
     def _remember(self, request_id: str, closed: Closed) -> None:
         self.closed[request_id] = closed

@@ -1,11 +1,15 @@
 """A slot: exactly what one part of a lease holds on one node."""
 
 import sys
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from slotbus.messages.fields import read_profile
 from slotbus.messages.ledger import Amounts, DeviceRecord, SlotRecord
 from slotbus.resources import GPU, UNIT, ResourceProfile, to_units, units_to_wire
+
+Units = Mapping[str, int]
+"""Amounts by resource, as in `ResourceProfile.units`. It is the core's one resource vector."""
 
 
 class DeviceShare(NamedTuple):
@@ -24,6 +28,21 @@ class Slot(NamedTuple):
     profile: ResourceProfile  # all that it takes from the node's total
     devices: tuple[DeviceShare, ...] = ()
     items: tuple[tuple[str, tuple[int | str, ...]], ...] = ()  # ports and set members, by resource
+
+
+def add_units(totals: dict[str, int], profile: ResourceProfile, sign: int) -> None:
+    for name, units in profile.units.items():
+        if total := totals.get(name, 0) + sign * units:
+            totals[name] = total
+        else:
+            del totals[name]
+
+
+def taken_by(slots: Iterable[Slot]) -> dict[str, int]:
+    taken: dict[str, int] = {}
+    for slot in slots:
+        add_units(taken, slot.profile, 1)
+    return taken
 
 
 def amounts_of(profile: ResourceProfile) -> Amounts:

@@ -1,0 +1,177 @@
+"""The one place where decisions are made.
+
+A decision is verified, numbered and applied to the state, and then noted with its answer. Whoever
+drives the core empties `decisions` and `answers`, and commits the first before it sends the second.
+"""
+
+from typing import Any, Literal, NamedTuple, cast
+
+from slotbus.core import replies
+from slotbus.core.state import records
+from slotbus.core.state.leases import Closed, Lease, Waiting
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slot, amounts_of
+from slotbus.core.timers import Timers
+from slotbus.core.verify import verify
+from slotbus.messages import Outgoing, ledger
+
+
+class Clock(NamedTuple):
+    now: float  # the leader's monotonic clock, for TTLs and lapses
+    wall: float  # the broker's clock, for what must outlast a takeover
+
+
+class Applier:
+    def __init__(self, state: PoolState, clock: Clock) -> None:
+        self.state = state
+        self.clock = clock
+        self.decisions: list[ledger.Decision] = []
+        self.answers: list[tuple[int, Outgoing]] = []  # with the partition of `matches`
+        self.is_torn = False  # a decision is half applied; only an error leaves it so
+        # By `clock.now`:
+        self.ttls = Timers()
+        self.lapses = Timers()
+        self.restarted_at = clock.now  # no TTL or lapse counts from before this
+        # By `clock.wall`:
+        self.waits = Timers()
+        self.endings = Timers()
+        self._lapse_s: dict[str, float] = {}  # of leases that their holders have yet to confirm
+
+    def decide(self, op: str, **fields: Any) -> None:
+        """Make a decision that needs no answer and no timer. `messages.ledger` has the fields."""
+        self._apply(cast(ledger.Decision, {"op": op, "seq": self.state.seq + 1, **fields}))
+
+    def tell(self, partition: int, answer: Outgoing) -> Outgoing:
+        self.answers.append((partition, answer))
+        return answer
+
+    def inherit(self, request_id: str) -> None:
+        """Set the timers of a request that an earlier leader decided on."""
+        if lease := self.state.leases.get(request_id):
+            if request_id not in self.ttls and not lease.is_attached:
+                self.ttls.set(request_id, self.restarted_at + lease.terms.ttl_s)
+            self._time_ending(lease)
+        elif waiting := self.state.queue.get(request_id):
+            self._time_waiting(waiting)
+
+    def restart_ttls(self) -> None:
+        """Holders cannot have been answered lately, so each gets its whole time again."""
+        self.restarted_at = self.clock.now
+        self._lapse_s = {}
+
+    def renew(self, lease: Lease) -> None:
+        """The holder has shown that it knows of its lease."""
+        if self._lapse_s.pop(lease.id, None):
+            self.lapses.cancel(lease.id)
+        self._time_ttl(lease)
+
+    def hear_from(self, request_id: str) -> None:
+        """The sender of a request is still there."""
+        if lapse_s := self.lapse_s_of(request_id):
+            self.lapses.set(request_id, self.clock.now + lapse_s)
+
+    def lapse_s_of(self, request_id: str) -> float | None:
+        waiting = self.state.queue.get(request_id)
+        return waiting.lapse_s if waiting else self._lapse_s.get(request_id)
+
+    def enqueue(self, asked: Waiting, reason: str, detail: str) -> Outgoing:
+        waiting = asked._replace(seq=self.state.seq + 1, reason=reason, detail=detail)
+        answer = replies.queued(waiting)
+        self._apply(records.queue_record(waiting))
+        self._time_waiting(waiting)
+        return self.tell(waiting.reply, answer)
+
+    def grant(self, asked: Waiting, slots: tuple[Slot, ...]) -> Outgoing:
+        """Raises OverbookedError, with nothing changed, unless the slots fit."""
+        state = self.state
+        verify(state.fleet.nodes, slots)
+        for slot in slots:
+            node = state.fleet.nodes[slot.node]
+            if node.machine is not None and node.machine.total != node.capacity:
+                self.decide("capacity", node=node.name, total=amounts_of(node.machine.total))
+        whose = (asked.id, asked.terms, asked.secret, asked.reply)
+        lease = Lease(*whose, state.seq + 1, self.clock.wall, asked.at, slots)
+        record = records.grant_record(lease)
+        answer = replies.granted(lease, record["slots"])
+        self.is_torn = True
+        state.add_lease(lease)
+        self.decisions.append(record)
+        self.is_torn = False
+        self._time_ttl(lease)
+        self._time_ending(lease)
+        if asked.seq:
+            self.waits.cancel(lease.id)
+            # Its sender may have died just now, so the lapse runs on until the first renewal.
+            if asked.lapse_s:
+                self._lapse_s[lease.id] = asked.lapse_s
+        return self.tell(lease.reply, answer)
+
+    def close(
+        self, asked: Waiting, kind: Literal["rejected", "ended"], reason: str, detail: str
+    ) -> Outgoing:
+        whose = (asked.terms.digest, asked.secret, asked.reply)
+        closed = Closed(*whose, self.state.seq + 1, kind, reason, detail, None)
+        answer = replies.closed(asked.id, closed)
+        self._apply(records.close_record(asked.id, closed))
+        self.waits.cancel(asked.id)
+        self.lapses.cancel(asked.id)
+        return self.tell(asked.reply, answer)
+
+    def end(self, lease: Lease, reason: str, detail: str = "") -> Outgoing:
+        which = {"id": lease.id, "token": lease.token}
+        self.decide("end", **which, at=self.clock.wall, reason=reason, detail=detail)
+        self.ttls.cancel(lease.id)
+        self.endings.cancel(lease.id)
+        self.lapses.cancel(lease.id)
+        self._lapse_s.pop(lease.id, None)
+        return self.tell(lease.reply, replies.closed(lease.id, self.state.closed[lease.id]))
+
+    def evict(
+        self,
+        lease: Lease,
+        reason: Literal["preempted", "drained", "revoked"],
+        detail: str,
+        grace_s: float | None,
+        for_id: str | None = None,
+    ) -> None:
+        """Tell a holder to leave, and end the lease after the grace period if there is one."""
+        end_at = None if grace_s is None else self.clock.wall + grace_s
+        earlier = lease.drain if reason == "drained" else lease.dismissal
+        if earlier and earlier.end_at is not None and (end_at is None or earlier.end_at <= end_at):
+            return
+        self.decide("warn", id=lease.id, reason=reason, detail=detail, end_at=end_at, for_id=for_id)
+        self._time_ending(self.state.leases[lease.id])
+        self.remind(self.state.leases[lease.id])
+
+    def reprieve(self, lease: Lease, detail: str) -> None:
+        """Take back a drain's notice. One for another cause still holds."""
+        self.decide("reprieve", id=lease.id)
+        lease = self.state.leases[lease.id]
+        self.endings.cancel(lease.id)
+        self._time_ending(lease)
+        self.tell(lease.reply, replies.notice(lease, "reprieved", detail))
+        self.remind(lease)
+
+    def remind(self, lease: Lease) -> None:
+        if notice := replies.eviction_notice(lease, self.clock.wall):
+            self.tell(lease.reply, notice)
+
+    def _apply(self, decision: ledger.Decision) -> None:
+        self.is_torn = True
+        self.state.apply(decision)
+        self.decisions.append(decision)
+        self.is_torn = False
+
+    def _time_ttl(self, lease: Lease) -> None:
+        if lease.processes and lease.is_attached:
+            self.ttls.cancel(lease.id)
+        else:
+            self.ttls.set(lease.id, self.clock.now + lease.terms.ttl_s)
+
+    def _time_ending(self, lease: Lease) -> None:
+        if (ends_by := lease.ends_by) is not None:
+            self.endings.set(lease.id, ends_by)
+
+    def _time_waiting(self, waiting: Waiting) -> None:
+        self.waits.set(waiting.id, waiting.at + waiting.terms.wait_s)
+        self.hear_from(waiting.id)

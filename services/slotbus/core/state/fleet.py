@@ -1,0 +1,265 @@
+"""Every node, which of them take grants, and which node each hardware id belongs to.
+
+A device with a hardware id is offered by one node at most: the node on which it is booked or, if
+it is free, the first by name of the heard nodes that report it. Every other node withholds it.
+"""
+
+from slotbus.core.state.machine import Machine, machine_of
+from slotbus.core.state.node import Holding, Node, NodeStatus, SlotKey, UnschedulableReason
+from slotbus.messages import NodeRow, Progress, RowUpdate, SlotReport
+from slotbus.messages.inventory import is_hardware_id
+from slotbus.messages.nodes import is_fresh
+
+
+class Changes:
+    """The nodes that changed since a watcher last looked, in order. The watcher clears it."""
+
+    def __init__(self) -> None:
+        self.touched: dict[Node, None] = {}  # in any way; a dropped node comes as "absent"
+        self.gained: dict[Node, None] = {}  # something that did not fit there may fit now
+        self.reshaped: dict[Node, None] = {}  # its machine, cordons or closure
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self.reattached: dict[str, None] = {}  # whose attachments changed; the leader clears it
+        self._read_to: dict[int, float] = {}
+        self._fresh: set[int] = set()
+        self._watchers: list[Changes] = []
+        self._claimants: dict[str, tuple[Node, ...]] = {}  # who reports or books a hardware id
+        self._successors: dict[str, dict[Node, None]] = {}  # by a former name that they give
+
+    def watch(self) -> Changes:
+        changes = Changes()
+        for seen in (changes.touched, changes.gained, changes.reshaped):
+            seen.update(dict.fromkeys(self.nodes.values()))
+        self._watchers.append(changes)
+        return changes
+
+    def node(self, name: str) -> Node:
+        if (node := self.nodes.get(name)) is None:
+            node = self.nodes[name] = Node(name)
+        return node
+
+    def has_machine(self, name: str) -> bool:
+        return name in self.nodes and self.nodes[name].machine is not None
+
+    def is_current(self, node: Node) -> bool:
+        return node.status.partition in self._fresh
+
+    def predecessors(self, node: Node) -> list[Node]:
+        """The nodes that this same machine was before, and that have yet to be renamed."""
+        names = node.machine.former_names if node.machine else ()
+        earlier = (self.nodes[name] for name in names if name in self.nodes and name != node.name)
+        return [
+            other
+            for other in earlier
+            if other.status.reporter == node.status.reporter and not other.is_forgotten
+        ]
+
+    def successors(self, name: str) -> list[Node]:
+        """The nodes that give this as a former name."""
+        return list(self._successors.get(name, ()))
+
+    # Node reports
+
+    def observe(self, row: NodeRow | RowUpdate) -> Node | None:
+        """Take in a row, and return its node unless a newer row is known."""
+        node = self.node(row.node)
+        if row.version <= node.status.version:
+            return None
+        machine = machine_of(row.inventory) if isinstance(row, NodeRow) else node.machine
+        self._report(node, _status_of(row), machine)
+        return node
+
+    def observe_removal(self, name: str) -> None:
+        if (node := self.nodes.get(name)) is not None:
+            self._report(node, NodeStatus(version=node.status.version), None)
+            self._drop_if_unused(node)
+
+    def observe_progress(self, progress: Progress) -> None:
+        read_to = progress.read_to_ms / 1000
+        self._read_to[progress.partition] = max(read_to, self._read_to.get(progress.partition, 0))
+
+    def set_time(self, wall: float) -> None:
+        """Close the nodes of partitions that the table has fallen behind on, and open the rest."""
+        fresh = {p for p, read_to in self._read_to.items() if is_fresh(read_to, wall)}
+        if changed := fresh ^ self._fresh:
+            self._fresh = fresh
+            for node in self.nodes.values():
+                if node.status.partition in changed:
+                    self._review(node)
+
+    def set_faulty(self, node: Node, *, is_faulty: bool) -> None:
+        """Note whether handling the node's report failed."""
+        node.is_faulty = is_faulty
+        self._review(node)
+
+    # Decisions
+
+    def hold(self, held: Holding, seq: int) -> Node:
+        node = self.node(held.slot.node)
+        node.slots[held.key] = held
+        self._book(node, held, 1, seq)
+        self.taken(node)
+        return node
+
+    def let_go(self, node: Node, key: SlotKey, seq: int) -> Holding:
+        held = node.slots.pop(key)
+        self._book(node, held, -1, seq)
+        self.freed(node)
+        if (reporter := node.attached.pop(key, None)) is not None:
+            node.attached_by_others -= reporter != node.status.reporter
+            if node.status.is_running(key):
+                node.strays.add(key)
+            self.attachments_changed(node.name, seq)
+            self._review(node)
+        return held
+
+    def attach(self, node: Node, key: SlotKey, reporter: str, seq: int) -> None:
+        node.attached[key] = reporter
+        node.attached_by_others += reporter != node.status.reporter
+        node.strays.discard(key)
+        self.attachments_changed(node.name, seq)
+        self._review(node)
+
+    def attachments_changed(self, name: str, seq: int) -> None:
+        self.node(name).attachments_version = seq
+        self.reattached[name] = None
+
+    def set_cordon(self, node: Node, device: str | None, reason: str | None, seq: int) -> None:
+        if reason is None:
+            node.cordons.pop(device, None)
+        else:
+            node.cordons[device] = reason
+        node.version = seq
+        self._exclude(node)
+        self._review(node)
+
+    def forget(self, node: Node, seq: int) -> None:
+        node.cordons.clear()
+        node.capacity = None
+        node.version = node.forgotten_at = seq
+        self._exclude(node)
+        for each in (node, *self.successors(node.name)):
+            self._review(each)
+        self._drop_if_unused(node)
+
+    def _report(self, node: Node, status: NodeStatus, machine: Machine | None) -> None:
+        was_heard = node.status.is_heard
+        earlier = node.machine
+        node.status = status
+        node.strays = set(filter(status.is_running, status.started.keys() - node.attached.keys()))
+        node.attached_by_others = sum(r != status.reporter for r in node.attached.values())
+        if is_other_machine := machine != earlier:
+            node.machine = machine
+            self._follow_former_names(node, earlier)
+            self.reshaped(node)
+        if is_other_machine or was_heard != status.is_heard:
+            ids = {**(earlier.by_id if earlier else {}), **(machine.by_id if machine else {})}
+            for device_id in filter(is_hardware_id, ids):
+                self._assign_device(device_id, node)
+        for each in (node, *self.successors(node.name)):
+            self._review(each)
+
+    def _follow_former_names(self, node: Node, earlier: Machine | None) -> None:
+        for name in earlier.former_names if earlier else ():
+            del self._successors[name][node]
+            if not self._successors[name]:
+                del self._successors[name]
+        for name in node.machine.former_names if node.machine else ():
+            self._successors.setdefault(name, {})[node] = None
+
+    def _book(self, node: Node, held: Holding, sign: int, seq: int) -> None:
+        node.book(held.slot, held.role, sign)
+        node.version = seq
+        reported = node.machine.by_id if node.machine else ()
+        for device in held.slot.devices:
+            is_only_here = device.id in reported and len(self._claimants.get(device.id, ())) < 2
+            if not is_only_here and is_hardware_id(device.id):
+                self._assign_device(device.id, node)
+
+    def _assign_device(self, device_id: str, changed: Node) -> None:
+        """Work out which node may offer a device, now that `changed` reports or books it anew."""
+        claimants = [node for node in self._claimants.pop(device_id, ()) if node is not changed]
+        if device_id in changed.device_use or _reports(changed, device_id):
+            claimants.append(changed)
+        if claimants:
+            self._claimants[device_id] = tuple(claimants)
+        claimants.sort(key=lambda node: (not node.status.is_heard, node.name))
+        # A ledger of the first release may have it booked on two nodes. Neither offers it then.
+        owners = [node for node in claimants if device_id in node.device_use] or claimants[:1]
+        for node in (*claimants, changed):
+            rival = next((owner.name for owner in owners if owner is not node), None)
+            if rival is None or not _reports(node, device_id):
+                if node.withheld.pop(device_id, None):
+                    self._exclude(node)
+            elif node.withheld.get(device_id) != rival:
+                node.withheld[device_id] = rival
+                self._exclude(node)
+
+    def _exclude(self, node: Node) -> None:
+        node.excluded = frozenset(filter(None, (*node.cordons, *node.withheld)))
+        self.reshaped(node)
+
+    def _drop_if_unused(self, node: Node) -> None:
+        if node.machine is None and not node.slots and not node.cordons:
+            del self.nodes[node.name]
+
+    def _review(self, node: Node) -> None:
+        if (reason := self._why_unschedulable(node)) != node.unschedulable:
+            node.unschedulable = reason
+            self.reshaped(node)
+
+    def taken(self, node: Node) -> None:
+        for changes in self._watchers:
+            changes.touched[node] = None
+
+    def freed(self, node: Node) -> None:
+        for changes in self._watchers:
+            changes.touched[node] = changes.gained[node] = None
+
+    def reshaped(self, node: Node) -> None:
+        for changes in self._watchers:
+            changes.touched[node] = changes.gained[node] = changes.reshaped[node] = None
+
+    def _why_unschedulable(self, node: Node) -> UnschedulableReason | None:
+        if node.is_faulty:
+            return "faulty"
+        if node.machine is None:
+            return "absent"
+        if not node.status.is_heard:
+            return "silent"
+        if not self.is_current(node):
+            return "stale"
+        if None in node.cordons:
+            return "cordoned"
+        if node.machine.refusal:
+            return "refusing"
+        is_renaming = node.machine.former_names and self.predecessors(node)
+        return "reconciling" if node.strays or node.attached_by_others or is_renaming else None
+
+
+def _reports(node: Node, device_id: str) -> bool:
+    return node.machine is not None and device_id in node.machine.by_id
+
+
+def _key_of(report: SlotReport) -> SlotKey:
+    """A report that lacks its token or its place matches no slot."""
+    return report.token or 0, -1 if report.slot is None else report.slot
+
+
+def _status_of(row: NodeRow | RowUpdate) -> NodeStatus:
+    return NodeStatus(
+        row.version,
+        row.partition,
+        row.is_heard,
+        row.reporter,
+        row.applied,
+        row.assigned,
+        row.leases,
+        tuple(row.withheld),
+        tuple(report for report in row.slots if report.state == "starting"),
+        {_key_of(report): report for report in row.slots if report.state != "starting"},
+    )
