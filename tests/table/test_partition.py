@@ -12,6 +12,7 @@ from slotbus.bus import partition_for
 from slotbus.messages import MessageError, NodeRow, Progress, decode_table_record, pack
 from slotbus.messages.table import TICK_KEY, Tick
 from slotbus.resources import ResourceProfile
+from slotbus.table.node import NodeEntry
 from slotbus.table.partition import FORGOTTEN_KEPT_MS, MAX_TICKS_BEHIND, PartitionTable
 from tests.table.records import GIB, assignment, heartbeat
 
@@ -25,6 +26,7 @@ class Rig:
     def __init__(self):
         self.now_ms = 1_800_000_000_000
         self.saved, self.published, self.log = {}, {}, []
+        self.failures = []
         self.restart()
         self.tick()
 
@@ -69,6 +71,7 @@ class Rig:
 
     def _collect(self):
         output = self.table.take_output()
+        self.failures += output.failures
         for key, value in output.saved:
             self.saved[key] = value
             if value is None:
@@ -91,7 +94,9 @@ def progress_in(records):
 
 @pytest.fixture
 def rig():
-    return Rig()
+    rig = Rig()
+    yield rig
+    assert [error for _, error in rig.failures if str(error) != "planted"] == []
 
 
 def test_a_row_has_the_merge_of_its_slots_and_the_rest_is_free(rig):
@@ -317,6 +322,131 @@ def test_l7_a_conflict_ends_when_the_rival_goes_quiet(rig):
     assert (row.conflict, row.reporter) == (None, "machine-a")
 
 
+RUNNING = [{"request_id": "job-0", "token": 0, "slot": 0, "state": "running"}]
+REBOOTED = [RUNNING[0] | {"state": "rebooted"}]
+
+
+def cards(*ids):
+    return {"total": {"gpu": len(ids)}, "devices": [{"id": one} for one in ids]}
+
+
+def beat_for(rig, seconds, *machines):
+    """Each machine is the fields of its heartbeats, all under the name n1."""
+    for _ in range(seconds):
+        rig.wait(1)
+        for fields in machines:
+            rig.beat("n1", rig.now_ms, **fields)
+
+
+CLONES = {
+    "other cards": ({"inventory": cards("GPU-a")}, {"inventory": cards("GPU-b")}),
+    "no cards": ({"inventory": cards("GPU-a")}, {"inventory": cards(), "slots": RUNNING}),
+    "says rebooted": ({}, {"slots": REBOOTED}),
+    "copied while idle": ({}, {}),
+    "other boot": ({"boot": "one"}, {"boot": "two", "slots": RUNNING}),
+    "says that it is one": ({}, {"reporter": "new", "clone_of": "machine-a"}),
+}
+
+
+@pytest.mark.parametrize(("original", "clone"), CLONES.values(), ids=CLONES)
+def test_a_clone_never_replaces_an_original_that_has_leases_until_it_is_forgotten(
+    rig, original, clone
+):
+    original = original | {"slots": RUNNING}
+    clone = clone | {"incarnation": "clone-1"}
+    rig.beat("n1", **original)
+    rig.assign("n1", 1, {"gpu": 1})
+    beat_for(rig, 12, original, clone)
+    assert rig.row("n1").state == "alive"
+    rig.tick()
+    rig.restart()
+    beat_for(rig, 20, clone)
+    assert {row.incarnation for row in rows_in(rig.log)} == {"start-1"}
+    row = rig.row("n1")
+    assert row.state == "silent"
+    assert "clone" in row.conflict
+    assert "slotbus forget" in row.conflict
+
+    rig.assign("n1", 2, forgotten=True)
+    beat_for(rig, 1, clone)
+    row = rig.row("n1")
+    assert (row.incarnation, row.state, row.conflict) == ("clone-1", "alive", None)
+
+
+def test_the_original_restarts_beside_its_clone_and_keeps_the_row(rig):
+    original = {"inventory": cards("GPU-a")}
+    clone = {"inventory": cards("GPU-b"), "incarnation": "clone-1"}
+    rig.beat("n1", **original)
+    rig.assign("n1", 1, {"gpu": 1})
+    rig.beat("n1", 2, leaving=True, **original)
+    beat_for(rig, 3, clone)
+    assert rig.row("n1").state == "stopped"
+    beat_for(rig, 3, clone, original | {"incarnation": "start-2"})
+    assert (rig.row("n1").incarnation, rig.row("n1").state) == ("start-2", "alive")
+
+
+def test_other_cards_take_the_name_of_a_silent_node_once_its_leases_are_over(rig):
+    replaced = {"inventory": cards("GPU-b"), "incarnation": "start-2"}
+    rig.beat("n1", inventory=cards("GPU-a"))
+    rig.assign("n1", 1, {"gpu": 1})
+    beat_for(rig, 12, replaced)
+    assert rig.row("n1").incarnation == "start-1"
+    rig.assign("n1", 2)
+    beat_for(rig, 1, replaced)
+    assert (rig.row("n1").incarnation, rig.row("n1").conflict) == ("start-2", None)
+
+
+SLICE = {"total": {"gpu": 1}, "devices": [{"id": "MIG-x", "kind": "mig", "parent": "GPU-a"}]}
+RESTARTS = {
+    "same cards": (0, {"inventory": cards("GPU-a", "GPU-b")}),
+    "one card lost": (0, {"inventory": cards("GPU-b")}),
+    "one card replaced": (0, {"inventory": cards("GPU-a", "GPU-c")}),
+    "a card cut into slices": (0, {"inventory": SLICE}),
+    "every card lost": (0, {"inventory": cards()}),
+    "reboot": (9, {"inventory": cards("GPU-a", "GPU-b"), "boot": "two", "slots": REBOOTED}),
+    "reboot with no driver": (9, {"inventory": cards(), "boot": "two", "slots": REBOOTED}),
+}
+
+
+@pytest.mark.parametrize(("within_s", "changes"), RESTARTS.values(), ids=RESTARTS)
+def test_a_restart_is_not_taken_for_a_clone(rig, within_s, changes):
+    before = {"inventory": cards("GPU-a", "GPU-b"), "boot": "one", "slots": RUNNING}
+    after = before | changes | {"incarnation": "start-2"}
+    rig.beat("n1", **before)
+    rig.assign("n1", 1, {"gpu": 1})
+    rig.beat("n1", **after)
+    rig.beat("n1", 2, **before)  # its last heartbeat, which arrives late
+    beat_for(rig, within_s, after)
+    row = rig.row("n1")
+    assert (row.incarnation, row.state) == ("start-2", "alive")
+    beat_for(rig, 9, after)
+    assert rig.row("n1").conflict is None
+
+
+@pytest.mark.parametrize("method", ["encode_row", "saved", "amounts", "learn"])
+def test_an_error_about_one_node_costs_only_its_row(rig, monkeypatch, method):
+    real = getattr(NodeEntry, method)
+
+    def failing(node, *arguments):
+        if node.name == "bad":
+            raise RuntimeError("planted")
+        return real(node, *arguments)
+
+    rig.wait(1, beating=["bad", "good"])
+    rig.tick()
+    with monkeypatch.context() as patch:
+        patch.setattr(NodeEntry, method, failing)
+        rig.restart()
+        rig.assign("bad", 1, {"gpu": 1})
+        rig.assign("good", 1, {"gpu": 1})
+        rig.wait(10, beating=["good"])
+        assert (rig.row("good").state, rig.row("good").leases) == ("alive", 1)
+        assert rig.progress().nodes == 1
+        assert {node for node, _ in rig.failures} == {"bad"}
+    rig.wait(1, beating=["bad"])
+    assert (rig.row("bad").state, rig.row("bad").leases) == ("alive", 1)
+
+
 @pytest.mark.parametrize("damage", ["stale", "removed", "higher version"])
 def test_l8_an_overwritten_row_is_repaired(rig, damage):
     (old,) = rig.beat("n1")
@@ -457,6 +587,7 @@ def test_each_progress_is_the_sum_of_the_rows_before_it_and_versions_rise(steps)
                     for progress in progress_in(rig.tick()):
                         assert_sums_agree(rig, progress)
     assert rig.progress().nodes == 0
+    assert rig.failures == []
     for node in ("n1", "n2", "n3"):
         versions = [row.version for row in rows_in(rig.log) if row.node == node]
         assert versions == sorted(set(versions))

@@ -3,6 +3,7 @@
 import collections
 import json
 import re
+import sys
 import urllib.request
 
 import msgpack
@@ -225,3 +226,46 @@ def test_it_says_which_address_it_could_not_reach(pool):
 def test_a_bad_setting_is_named(pool):
     done = pool.cli("table", check=False, env={"SLOTBUS_NODE_TIMEOUT_S": "0"})
     assert (done.returncode, "SLOTBUS_NODE_TIMEOUT_S" in done.stderr) == (1, True)
+
+
+FAULTY_TABLE = """
+from slotbus.cli.main import main
+from slotbus.table.inputs import AssignmentPart
+from slotbus.table.node import NodeEntry
+
+def plant(owner, name):
+    real = getattr(owner, name)
+    def failing(subject, *arguments):
+        if "faulty" in (getattr(subject, "name", None), getattr(subject, "node", None)):
+            raise RuntimeError("planted")
+        return real(subject, *arguments)
+    setattr(owner, name, failing)
+
+plant(NodeEntry, "encode_row")
+plant(AssignmentPart, "of")
+main()
+"""
+
+
+def test_errors_about_one_node_show_in_health_and_leave_the_other_rows_served(pool):
+    port = free_port()
+    command = [sys.executable, "-c", FAULTY_TABLE, "table", "--health-port", port]
+    table = pool.spawn(command).wait_ready()
+    add_node(pool, "faulty")
+    assign(pool, "faulty", 1, {"gpu": 1})
+    (letter,) = wait_for(lambda: pool.wire.records("dead-letters"), "the dead letter")
+    assert "the table failed on it (RuntimeError)" in letter["error"]
+    health = f"http://127.0.0.1:{port}/healthz"
+
+    def complaint():
+        try:
+            urllib.request.urlopen(health).close()
+        except urllib.error.HTTPError as error:
+            return error.read().decode()
+
+    assert "updating a row keeps failing" in wait_for(complaint, "the table to be unhealthy")
+    add_node(pool, "sound")
+    assign(pool, "sound", 2, {"gpu": 1})
+    wait_row(pool, "sound", state="alive", assigned=2)
+    assert table.log().count('event="failed updating a row"') < 3
+    assert "restarting the stream processor" not in table.log()

@@ -109,6 +109,12 @@ class Inventory(Part):
         told = (text for text in self.problems if text.startswith(REFUSAL_PREFIX))
         return self.refusal or next((text.removeprefix(REFUSAL_PREFIX) for text in told), None)
 
+    @property
+    def hardware_ids(self) -> set[str]:
+        """Those of its devices, and of the cards that its MIG slices are part of."""
+        ids = (one for device in self.devices for one in (device.id, device.parent))
+        return {one for one in ids if one and is_hardware_id(one)}
+
     def with_logical_gpus(self) -> Self:
         """Where only a count of GPUs is given, each gets a device, so that grants name them."""
         units = self.total.units.get(GPU, 0)

@@ -47,6 +47,8 @@ class Heartbeat(Message):
     node: Name
     reporter: Name = Field(description="The same for one machine and state folder, over reboots")
     incarnation: Name = Field(description="New at each start")
+    boot: Name | None = Field(None, description="New at each boot of the machine")
+    clone_of: Name | None = Field(None, description="The reporter whose state it found a copy of")
     seq: Counter
     applied: Counter = 0
     leaving: bool = Field(False, description="The last one before a clean stop")

@@ -35,3 +35,5 @@ class SavedNode(Message):
     withheld: list[CordonNote] = []
     forgotten_ms: Counter | None = Field(None, description="Unless it has been heard since")
     superseded: dict[Name, Counter] = Field({}, description="Last seq of earlier incarnations")
+    boot: Name | None = Field(None, description="Of the incarnation that the row shows")
+    clones: list[Name] = Field([], description="Incarnations that were heard beside that one")

@@ -1,4 +1,4 @@
-"""All that the table knows of one node, and how that reads as a row."""
+"""The table's entry for one node, and its two encodings: the row and the changelog record."""
 
 from dataclasses import dataclass, field
 from typing import Literal, Self
@@ -10,7 +10,7 @@ from slotbus.table.totals import NodeAmounts
 
 Liveness = Literal["alive", "silent", "stopped"]
 
-_SUPERSEDED_KEPT = 8
+_INCARNATIONS_KEPT = 8
 _MAP16 = b"\xde"
 
 
@@ -24,6 +24,12 @@ class NodeEntry:
     conflict: str | None = None
     forgotten_ms: int | None = None
     superseded: dict[str, int] = field(default_factory=dict)
+    """The last `seq` of each earlier incarnation."""
+    boot: str | None = None
+    rivals_since_ms: dict[str, int] = field(default_factory=dict)
+    """When each rival incarnation was first heard."""
+    clones: tuple[str, ...] = ()
+    """Rival incarnations that the incumbent has outlasted, which rules out a restart."""
 
     # The last heartbeat that counted, and the last that was validated.
     heard_ms: int = 0
@@ -45,6 +51,8 @@ class NodeEntry:
             forgotten_ms=saved.forgotten_ms,
             superseded=dict(saved.superseded),
             version=saved.version,
+            boot=saved.boot,
+            clones=tuple(saved.clones),
         )
         if saved.row is not None:
             node.learn(NodeRow.decode(saved.row))
@@ -52,18 +60,18 @@ class NodeEntry:
         return node
 
     def saved(self) -> bytes:
-        return pack(
-            {
-                "v": 1,
-                "type": "saved_node",
-                "node": self.name,
-                "version": self.version,
-                "row": self.row,
-                "forgotten_ms": self.forgotten_ms,
-                "superseded": self.superseded,
-            }
-            | self.booking.to_wire()
-        )
+        fields = {
+            "v": 1,
+            "type": "saved_node",
+            "node": self.name,
+            "version": self.version,
+            "row": self.row,
+            "forgotten_ms": self.forgotten_ms,
+            "superseded": self.superseded,
+            "boot": self.boot,
+            "clones": self.clones,
+        }
+        return pack(fields | self.booking.to_wire())
 
     @property
     def is_alive(self) -> bool:
@@ -71,11 +79,23 @@ class NodeEntry:
 
     def show(self, report: HeartbeatPart) -> None:
         if self.report and self.report.incarnation != report.incarnation:
+            self.boot = None
             self.superseded[self.report.incarnation] = self.seq
-            if len(self.superseded) > _SUPERSEDED_KEPT:
+            if len(self.superseded) > _INCARNATIONS_KEPT:
                 del self.superseded[next(iter(self.superseded))]
         self.superseded.pop(report.incarnation, None)
         self.report, self.seq, self.heard_ms = report, report.seq, report.time_ms
+
+    def hear_rival(self, incarnation: str, time_ms: int, timeout_ms: int) -> bool:
+        """True if this shows, for the first time, that the rival is a clone."""
+        since_ms = self.rivals_since_ms.setdefault(incarnation, time_ms)
+        if len(self.rivals_since_ms) > _INCARNATIONS_KEPT:
+            del self.rivals_since_ms[next(iter(self.rivals_since_ms))]
+        # A dead reporter's last heartbeat may arrive after its successor's first, but not so late.
+        if self.heard_ms <= since_ms + timeout_ms or incarnation in self.clones:
+            return False
+        self.clones = (*self.clones, incarnation)[-_INCARNATIONS_KEPT:]
+        return True
 
     def learn(self, row: NodeRow) -> bool:
         """Take what is newer in a row of another owner's. True if its heartbeat was."""

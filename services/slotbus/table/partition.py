@@ -3,10 +3,13 @@
 Nothing is published until the owner reads back a recent tick of its own, which proves that no
 backlog of heartbeats lies before it. Rows read back from `slot-table` make up for a lost changelog
 write, and show when a former owner has written over a row.
+
+An error about one node leaves that node's row as it was, and is passed on in the output.
 """
 
+import contextlib
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +20,7 @@ from slotbus.messages.table import TICK_KEY, SavedNode, Tick
 from slotbus.table.inputs import AssignmentPart, HeartbeatPart, RawHeartbeat
 from slotbus.table.liveness import SilenceTimer
 from slotbus.table.node import Liveness, NodeEntry
+from slotbus.table.rivals import conflict_with
 from slotbus.table.totals import PartitionTotals
 
 TICK_INTERVAL_S = 0.5
@@ -49,6 +53,8 @@ class TableOutput:
     """For the Faust table. None removes an entry."""
     notes: list[LogEntry] = field(default_factory=list)
     repaired: int = 0
+    failures: list[tuple[str, Exception]] = field(default_factory=list)
+    """Errors that were caught, each with its node's name."""
 
 
 class PartitionTable:
@@ -76,19 +82,17 @@ class PartitionTable:
     def restore(self, saved: Iterable[KeyValue], published: Mapping[bytes, bytes | None]) -> None:
         """Begin from the Faust table's entries and the last record of each key in `slot-table`."""
         for key, value in saved:
-            try:
+            with self._skipping("a changelog record", key):
                 self._restore_node(key, value)
-            except MessageError as error:
-                self._note("skipped a changelog record", key.decode(errors="replace"), str(error))
         for key in {**self.nodes, **published}:
             node, value = self.nodes.get(key), published.get(key)
             if value != (node.row if node else None):
-                try:
+                with self._skipping("a row", key):
                     self.on_published(key, value)
-                except MessageError as error:
-                    self._note("skipped a row", key.decode(errors="replace"), str(error))
         for key, node in self.nodes.items():
-            self._keep_row_if_right(key, node, published.get(key))
+            self._unpublished[key] = None
+            with self._isolated(key):
+                self._keep_row_if_right(key, node, published.get(key))
 
     def make_tick(self) -> bytes:
         """The value to send to this partition of `heartbeats` under TICK_KEY."""
@@ -127,10 +131,12 @@ class PartitionTable:
         node = self._node(key)
         if self._is_outdated(node, heartbeat, time_ms):
             return
-        if self._is_rival(node, heartbeat):
-            self._on_rival(key, node, heartbeat)
+        is_heard = node.is_alive and not self.watch.is_overdue(node.name)
+        if conflict := conflict_with(node, heartbeat, is_heard=is_heard):
+            self._on_rival(key, node, heartbeat, conflict)
         else:
             self._accept(key, node, beat, report, "stopped" if heartbeat.leaving else "alive")
+            node.boot = heartbeat.boot
 
     def on_assignment(self, key: bytes | None, value: bytes | None, time_ms: int) -> None:
         if value is None:  # only lets compaction remove the key
@@ -185,10 +191,10 @@ class PartitionTable:
         amounts = node.amounts()
         self.totals.count(node.name, amounts if node.is_alive else None)
         row = node.encode_row(self.partition, amounts, node.since_ms)
-        if row != published:
-            self._unpublished[key] = None
-        elif row != node.row:
-            self._unsaved[key] = None
+        if row == published:
+            del self._unpublished[key]
+            if row != node.row:
+                self._unsaved[key] = None
         node.row = published
 
     def _checked_key(self, key: bytes | None, name: str) -> bytes:
@@ -216,22 +222,22 @@ class PartitionTable:
             return heartbeat.seq < node.seq or is_repeat
         return heartbeat.seq <= node.superseded.get(heartbeat.incarnation, -1)
 
-    def _is_rival(self, node: NodeEntry, heartbeat: Heartbeat) -> bool:
-        if not (node.report and node.is_alive) or self.watch.is_overdue(node.name):
-            return False
-        is_superseded = heartbeat.incarnation in node.superseded
-        return is_superseded or heartbeat.reporter != node.report.reporter
-
-    def _on_rival(self, key: bytes, node: NodeEntry, rival: Heartbeat) -> None:
+    def _on_rival(self, key: bytes, node: NodeEntry, rival: Heartbeat, conflict: str) -> None:
         if rival.leaving:
             return
         self._rivals.advance(self.watch.now_ms)
         self._rivals.hear(node.name)
-        if node.conflict is None:
-            node.conflict = (
-                f"reporter {rival.reporter} (incarnation {rival.incarnation}) also uses this name "
-                "and is ignored; stop it, or give it another --node"
-            )
+        has_same_id = node.report is not None and rival.reporter == node.report.reporter
+        if (
+            has_same_id
+            and rival.incarnation not in node.superseded
+            and node.hear_rival(rival.incarnation, self.watch.now_ms, self.watch.timeout_ms)
+        ):
+            self._unsaved[key] = None
+        # With several rivals, the row goes on naming the first.
+        is_named = node.conflict is None or f"(incarnation {rival.incarnation})" in node.conflict
+        if is_named and conflict != node.conflict:
+            node.conflict = conflict
             self._note("two reporters use one node name", node.name, node.conflict)
             self._changed(key, node)
 
@@ -250,7 +256,8 @@ class PartitionTable:
             node.seq, node.heard_ms = report.seq, report.time_ms
             self._hear(key, node)
             return
-        if shown and shown.reporter != report.reporter:
+        was_rival = node.rivals_since_ms.pop(report.incarnation, None) is not None
+        if was_rival or (shown and shown.reporter != report.reporter):
             node.conflict = None
         node.show(report)
         self._hear(key, node)
@@ -301,16 +308,18 @@ class PartitionTable:
 
     def _judge(self) -> None:
         for name in self.watch.take_overdue():
-            node = self.nodes[key := name.encode()]
-            self._set_liveness(node, "silent")
-            self._drop_if_forgotten(key, node)
-            self._changed(key, node)
+            with self._isolated(key := name.encode()):
+                node = self.nodes[key]
+                self._set_liveness(node, "silent")
+                self._drop_if_forgotten(key, node)
+                self._changed(key, node)
         self._rivals.advance(self.watch.now_ms)
         for name in self._rivals.take_overdue():
-            node = self.nodes[key := name.encode()]
-            if node.conflict:
-                node.conflict = None
-                self._changed(key, node)
+            with self._isolated(key := name.encode()):
+                node = self.nodes[key]
+                if node.conflict:
+                    node.conflict = None
+                    self._changed(key, node)
 
     def _repair(self) -> None:
         for key, version in self._overwritten.items():
@@ -339,9 +348,13 @@ class PartitionTable:
                 self._publish(key, node)
 
     def _publish(self, key: bytes, node: NodeEntry) -> None:
-        if node.name in self.watch.in_doubt:
-            return
-        del self._unpublished[key]
+        """A row that cannot be made stays unpublished, and is tried again at each tick."""
+        if node.name not in self.watch.in_doubt:
+            with self._isolated(key):
+                self._write_row(key, node)
+                del self._unpublished[key]
+
+    def _write_row(self, key: bytes, node: NodeEntry) -> None:
         amounts, now_ms = node.amounts(), self.watch.now_ms
         self.totals.count(node.name, amounts if node.is_alive else None)
         # By the time read to, not the time now, so that an owner that lags writes lower versions.
@@ -361,7 +374,23 @@ class PartitionTable:
 
     def _save(self, key: bytes) -> None:
         self._unsaved.pop(key, None)
-        self._output.saved.append((key, self.nodes[key].saved()))
+        with self._isolated(key):
+            self._output.saved.append((key, self.nodes[key].saved()))
+
+    @contextlib.contextmanager
+    def _isolated(self, key: bytes) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._output.failures.append((key.decode(errors="replace"), error))
+
+    @contextlib.contextmanager
+    def _skipping(self, what: str, key: bytes) -> Iterator[None]:
+        with self._isolated(key):
+            try:
+                yield
+            except MessageError as error:
+                self._note(f"skipped {what}", key.decode(errors="replace"), str(error))
 
     def _note(self, event: str, node: str, detail: str | None = None) -> None:
         self._output.notes.append(LogEntry(event, node, detail))

@@ -1,4 +1,8 @@
-"""The partitions that this process owns: feeds them records and ticks, and sends what they say."""
+"""Feeds records and ticks to the partitions that this process owns, and sends their output.
+
+An error about one record makes it a dead letter, and one about a node is counted. Neither stops
+the worker.
+"""
 
 import asyncio
 import contextlib
@@ -10,6 +14,7 @@ from slotbus.bus import Bus, BusError, Record, partition_for, persistently
 from slotbus.messages import MessageError, dead_letter, topics
 from slotbus.messages.nodes import progress_key
 from slotbus.messages.table import TICK_KEY
+from slotbus.runtime.failures import Failures
 from slotbus.runtime.logs import get_logger
 from slotbus.runtime.vitals import Vitals
 from slotbus.table.metrics import TableMetrics
@@ -31,6 +36,7 @@ log = get_logger()
 class Worker:
     def __init__(self, bus: Bus, settings: TableSettings, vitals: Vitals) -> None:
         self._bus, self._settings, self._vitals = bus, settings, vitals
+        self._failures = Failures(vitals)
         self._partitions = bus.partition_counts[topics.HEARTBEATS]
         self._tables: dict[int, PartitionTable] = {}
         self.metrics = TableMetrics(vitals.registry, self._tables)
@@ -91,7 +97,7 @@ class Worker:
         for record in records:
             try:
                 handle(record.key, record.value, record.timestamp)
-            except MessageError as error:
+            except Exception as error:
                 self._reject(topic, record, error)
         self.metrics.records.labels(topic).inc(len(records))
         self._report_health()
@@ -123,7 +129,7 @@ class Worker:
         if table := self._tables.get(record.partition):
             try:
                 table.on_published(record.key, record.value)
-            except MessageError as error:
+            except Exception as error:
                 self._reject(topics.SLOT_TABLE, record, error)
 
     def _send_output(self, table: PartitionTable) -> list[KeyValue]:
@@ -137,17 +143,24 @@ class Worker:
                 log.warning(event, node=node, detail=detail)
             else:
                 log.info(event, node=node)
+        for node, error in output.failures:
+            self._failures.note("updating a row", error, node=node)
         if output.repaired:
             log.warning("repaired rows", partition=partition, rows=output.repaired)
             self.metrics.repairs.inc(output.repaired)
         return output.saved
 
-    def _reject(self, topic: str, record: Record, error: MessageError) -> None:
+    def _reject(self, topic: str, record: Record, error: Exception) -> None:
         where = (self._bus.settings.topic(topic), record.partition, record.offset)
-        log.warning("bad record", record="{}/{}@{}".format(*where), cause=str(error))
+        if isinstance(error, MessageError):
+            cause = str(error)
+        else:
+            cause = f"the table failed on it ({type(error).__name__}); its log has the details"
+            self._failures.note("reading a record", error, topic=topic)
+        log.warning("bad record", record="{}/{}@{}".format(*where), cause=cause)
         self.metrics.dead_letters.inc()
         if len(self._dead_letters) < _MAX_DEAD_LETTERS_WAITING:
-            letter = dead_letter(topic, record.partition, record.offset, record.value, str(error))
+            letter = dead_letter(topic, record.partition, record.offset, record.value, cause)
             self._dead_letters.put(where, (topics.DEAD_LETTERS, 0, None, letter.encode()))
 
     def _report_health(self) -> None:
