@@ -83,8 +83,12 @@ class HeldAmounts:
         return moved
 
     def move_total(self, node: str, to: str) -> None:
+        """A total that is already noted under the new name stays."""
         if node in self._totals:
-            self._totals[to] = self._totals.pop(node)
+            self._totals.setdefault(to, self._totals.pop(node))
+
+    def drop_total(self, node: str) -> None:
+        self._totals.pop(node, None)
 
 
 def _hardware_ids(slot: SlotRecord) -> list[str]:

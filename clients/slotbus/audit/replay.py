@@ -115,6 +115,10 @@ class LedgerReplay:
         if self._position:
             self.totals.append((d["node"], in_units(d["total"]), self._position))
 
+    def _on_forget(self, d: ledger.NodeForgotten) -> None:
+        if self._position:
+            self.held.drop_total(d["node"])
+
     def _on_rename(self, d: ledger.Renamed) -> None:
         self.held.move_total(d["node"], d["to"])
         for lease in self.leases.values():
