@@ -24,8 +24,9 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
           # Patient, because a service rides out an outage of Kafka but cannot start during one.
+          # Not /healthz, which also fails while one row or request keeps raising an error.
           livenessProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /livez, port: health}
             periodSeconds: 30
             timeoutSeconds: 10
             failureThreshold: 20

@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from slotbus.bus.slot_table import Backlog
 from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger.mirror import observe
-from slotbus.ledger.rows import Backlog, RowDecoder
+from slotbus.ledger.rows import RowDecoder
 from slotbus.ledger.table_feed import table_event
 from slotbus.messages import Inventory, MessageError, NodeRow, RowUpdate, decode_table_record, pack
 from slotbus.simulation.virtual_pool import idle_row

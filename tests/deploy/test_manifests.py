@@ -59,6 +59,7 @@ def test_in_kubernetes_only_the_reporter_has_the_host(objects):
         from_host = {v["hostPath"]["path"] for v in pod["volumes"] if "hostPath" in v}
         assert parsed(container["args"])
         assert container["readinessProbe"]["httpGet"]["path"] == "/readyz"
+        assert container["livenessProbe"]["httpGet"]["path"] == "/livez"
         if container["args"][0] == "reporter":
             assert keeps_jobs_outside(container["args"])
             assert (pod["hostPID"], rights["privileged"]) == (True, True)

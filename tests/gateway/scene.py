@@ -1,4 +1,4 @@
-"""A small pool with a card in every state, and names that would be markup or control codes."""
+"""A small pool with a card in every state but withheld, and names that would be markup."""
 
 from tests.support import inventory, wait_for
 
@@ -14,6 +14,7 @@ CARDS = {
     "outsider": 1,
     "unhealthy": 1,
     "cordoned": 1,
+    "withheld": 0,
     "offline": 2,
 }
 IDLE_AFTER = ("--idle-after", "1s")

@@ -4,16 +4,17 @@ import re
 
 import httpx
 
-from tests.support import wait_for
+from tests.support import SLOTBUS, wait_for
 
 TOKEN = "a-token-for-the-tests-only"
 BEARER = {"authorization": f"Bearer {TOKEN}"}
 
 
 class Gateway:
-    def __init__(self, pool, *args, token=TOKEN, port=0, **env):
+    def __init__(self, pool, *args, token=TOKEN, port=0, program=SLOTBUS, **env):
         env |= {"SLOTBUS_TOKEN": token}
-        self.process = pool.start("gateway", "--port", port, *args, env=env)
+        command = [*program, "gateway", "--port", port, *args]
+        self.process = pool.spawn(command, name="gateway", env=env)
         self.http = httpx.Client(trust_env=False, timeout=90)
 
     def wait_ready(self):

@@ -30,8 +30,9 @@ def style(locator, name):
 def test_the_overview_shows_every_card_and_follows_the_pool(page, module_pool):
     for state, count in CARDS.items():
         expect(page.locator(f".map .card.{state}")).to_have_count(count)
-    looks = {style(page.locator(f".map .card.{state}").first, "background") for state in CARDS}
-    assert len(looks) == len(CARDS)
+    shown = [state for state, count in CARDS.items() if count]
+    looks = {style(page.locator(f".map .card.{state}").first, "background") for state in shown}
+    assert len(looks) == len(shown)
     expect(page.locator(".entries li", has_text="greedy")).to_contain_text("over quota")
     expect(page.locator("tr", has=page.locator(".meter"), has_text="vision")).to_contain_text(
         "3 / 3"

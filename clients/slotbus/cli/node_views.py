@@ -1,9 +1,10 @@
 """The slot table, for scripts and for people."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from slotbus.cli.output import print_table, printable
-from slotbus.client.slot_table import Node, cordon_of, totals_of
+from slotbus.client.slot_table import Node, because, cordon_of, node_notes, totals_of, why_withheld
 from slotbus.messages import Device, DeviceUsage, NodeRow, OutsideProcess
 from slotbus.resources import GPU, SIZE_FIELDS, ResourceProfile, format_size, units_to_wire
 
@@ -12,6 +13,7 @@ _UNKNOWN = "-"
 
 
 def print_nodes(nodes: Sequence[Node]) -> None:
+    nodes = [_less_withheld(node) for node in nodes]
     rows = [
         [
             node.node,
@@ -34,16 +36,14 @@ def print_nodes(nodes: Sequence[Node]) -> None:
 
 
 def print_node(node: Node) -> None:
+    free = _less_withheld(node).free
     row = node.row
-    inventory = node.row.inventory
+    inventory = row.inventory
     facts = [
         ("state", node.state),
         ("isolation", inventory.isolation),
         ("leases", row.leases),
-        *(
-            (f"{name} free", _free_of_total(row.free, row.total, name))
-            for name in _names(row.total)
-        ),
+        *((f"{name} free", _free_of_total(free, row.total, name)) for name in _names(row.total)),
         *((f"reserved for {role}", kept) for role, kept in inventory.reserved.items()),
         *((f"attribute {name}", value) for name, value in sorted(inventory.attributes.items())),
         *(("note", note) for note in _notes(node)),
@@ -53,6 +53,11 @@ def print_node(node: Node) -> None:
         print()
         headers = ["INDEX", "ID", "MODEL", "MEMORY", "STATE", "BUSY", "IDLE", "OUTSIDERS", "NOTES"]
         print_table(headers, (_device_row(row, device) for device in inventory.devices))
+
+
+def _less_withheld(node: Node) -> Node:
+    is_open = node.state in ("alive", "unschedulable")
+    return dataclasses.replace(node, free=node.available) if is_open else node
 
 
 def _names(profile: ResourceProfile) -> list[str]:
@@ -74,34 +79,34 @@ def _models(row: NodeRow) -> str:
     return ", ".join(f"{models.count(name)} x {name}" for name in dict.fromkeys(models)) or _UNKNOWN
 
 
-def _because(what: str, reason: str) -> str:
-    return f"{what}: {reason}" if reason else what
-
-
 def _notes(node: Node) -> Iterator[str]:
     row = node.row
     if node.state == "stale":
         yield "not current: is `slotbus table` running?"
-    if row.conflict:
-        yield _because("conflict", row.conflict)
+    yield from node_notes(node)
     for cordon in row.cordons:
-        yield _because(f"{cordon.device or 'node'} cordoned", cordon.reason)
+        yield because(f"{cordon.device or 'node'} cordoned", cordon.reason)
     for device in row.inventory.devices:
         if device.state not in ("ok", "unavailable"):
             yield f"{device.id} {device.state}"
-    yield from row.inventory.problems
 
 
 def _device_row(row: NodeRow, device: Device) -> list[object]:
     usage = row.usage.get(device.id) or DeviceUsage()
     cordon = cordon_of(row, device)
-    notes = [device.reason, "" if cordon is None else _because("cordoned", cordon), *usage.events]
+    withheld = why_withheld(row, device)
+    notes = [
+        device.reason,
+        "" if cordon is None else because("cordoned", cordon),
+        withheld,
+        *usage.events,
+    ]
     return [
         _UNKNOWN if device.index is None else device.index,
         device.id,
         _model(device),
         _UNKNOWN if device.memory is None else format_size(device.memory),
-        device.state,
+        "withheld" if withheld is not None and device.state == "ok" else device.state,
         _UNKNOWN if usage.utilization is None else f"{usage.utilization}%",
         _UNKNOWN if usage.idle_s is None else _duration(usage.idle_s),
         _outsiders(device, usage),

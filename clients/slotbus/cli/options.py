@@ -56,9 +56,7 @@ Config = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 HealthPort = Annotated[
     int | None,
-    typer.Option(
-        "--health-port", help="Serve /healthz, /readyz and /metrics (SLOTBUS_HEALTH_PORT)."
-    ),
+    typer.Option("--health-port", help="Serve health checks and /metrics (SLOTBUS_HEALTH_PORT)."),
 ]
 
 

@@ -63,7 +63,7 @@ async def _print_once(pool: LivePool, options: TopOptions, console: Console) -> 
         # It may be only that our clock is ahead of the broker's.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(pool.follow(), _SECOND_LOOK_S)
-    summary, cards = _look(pool, QueueReasons(pool.mirror), options.query)
+    summary, cards = _look(pool, QueueReasons(pool), options.query)
     if options.as_json:
         print_json(summary | {"devices": [card.to_json() for card in cards]})
         return
@@ -75,7 +75,7 @@ async def _print_once(pool: LivePool, options: TopOptions, console: Console) -> 
 
 
 async def _show_live(pool: LivePool, options: TopOptions, console: Console) -> None:
-    reasons = QueueReasons(pool.mirror)
+    reasons = QueueReasons(pool)
     leaving = asyncio.Event()
     interval_s = max(1 if options.interval_s is None else options.interval_s, _SHORTEST_INTERVAL_S)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, leaving.set)

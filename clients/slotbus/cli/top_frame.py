@@ -19,9 +19,10 @@ _STYLES = {
     "outsider": "magenta",
     "unhealthy": "bold red",
     "cordoned": "dim",
+    "withheld": "bold yellow",
     "offline": "red",
 }
-_TROUBLE = ("unhealthy", "outsider", "idle", "offline")
+_TROUBLE = ("unhealthy", "withheld", "outsider", "idle", "offline")
 _MOST_TROUBLE_LISTED = 20
 _MIB = 1024 * 1024
 
@@ -71,7 +72,13 @@ def _heading(summary: Mapping[str, Any]) -> list[Text]:
             f"queued: {summary['queued']:,}{waiting}"
         ),
         *(Text(warning, "bold red") for warning in summary["warnings"]),
+        *_conflicts(summary["conflicts"]),
     ]
+
+
+def _conflicts(nodes: Sequence[str]) -> list[Text]:
+    names = printable(", ".join(nodes))
+    return [Text(f"Two reporters use one name: {names}", "bold yellow")] if nodes else []
 
 
 def _card_lines(cards: Sequence[CardStatus], room: int) -> list[Text]:

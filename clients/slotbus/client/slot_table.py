@@ -1,19 +1,24 @@
-"""Reading the slot table as it is now."""
+"""The slot table as people and scripts see it: each node's state, and why it takes no grants.
+
+`Client.nodes`, the gateway and `top` all judge a row here, so they agree.
+"""
 
 import contextlib
 import functools
-import itertools
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from slotbus.bus import AccessDeniedError, Bus, Reader, Record
-from slotbus.messages import Device, MessageError, NodeRow, Progress, topics, unpack
-from slotbus.messages.nodes import STALE_PARTITION_S
-from slotbus.resources import GPU, ResourceProfile
+from slotbus.bus import AccessDeniedError, Bus, Record
+from slotbus.bus.slot_table import SlotTableReader
+from slotbus.messages import Device, MessageError, NodeRow, Progress, decode_table_record, topics
+from slotbus.messages.inventory import REFUSAL_PREFIX
+from slotbus.messages.nodes import is_fresh
+from slotbus.resources import GPU, UNIT, ResourceProfile
 
-NodeState = Literal["alive", "cordoned", "silent", "stopped", "stale"]
+NodeState = Literal["alive", "unschedulable", "cordoned", "silent", "stopped", "stale"]
+LIVE_STATES: tuple[NodeState, ...] = ("alive", "unschedulable", "cordoned")
 
 # A running table writes every second.
 _QUIET_S = 3.0
@@ -30,10 +35,31 @@ class Node:
     free: ResourceProfile
     row: NodeRow
 
+    @property
+    def takes_grants(self) -> bool:
+        return self.state == "alive"
+
+    @property
+    def why_no_grants(self) -> str | None:
+        if self.takes_grants:
+            return None
+        return why_unschedulable(self.row) if self.state == "unschedulable" else self.state
+
+    @property
+    def available(self) -> ResourceProfile:
+        """`free` less the withheld devices, or nothing if the node takes no grants."""
+        if not self.takes_grants:
+            return ResourceProfile.ZERO
+        units = dict(self.free.units)
+        for device in self.row.inventory.devices if self.row.withheld else ():
+            if device.state != "unavailable" and why_withheld(self.row, device) is not None:
+                units[device.resource] = max(0, units.get(device.resource, 0) - UNIT)
+        return ResourceProfile.from_units(units)
+
 
 @dataclass(frozen=True, slots=True)
 class Totals:
-    """Over the nodes that are alive or cordoned."""
+    """Over the nodes that are alive, unschedulable or cordoned."""
 
     nodes: int
     total: ResourceProfile
@@ -41,8 +67,51 @@ class Totals:
     free: ResourceProfile
 
 
+def node_of(row: NodeRow, state: NodeState) -> Node:
+    return Node(row.node, state, row.total, row.allocated, row.free, row)
+
+
+def state_of(row: NodeRow, *, is_current: bool, is_cordoned: bool) -> NodeState:
+    if not row.is_heard:
+        return row.state
+    if not is_current:
+        return "stale"
+    if is_cordoned:
+        return "cordoned"
+    return "alive" if why_unschedulable(row) is None else "unschedulable"
+
+
+def why_unschedulable(row: NodeRow) -> str | None:
+    """Why a whole node gets no grants though it is heard, cordons aside."""
+    causes = [because("withheld", note.reason) for note in row.withheld if note.device is None]
+    if (refusal := row.inventory.why_no_jobs) is not None:
+        causes.insert(0, because("cannot start jobs", refusal))
+    return "; ".join(causes) or None
+
+
+def why_withheld(row: NodeRow, device: Device) -> str | None:
+    return next((note.reason for note in row.withheld if note.device == device.id), None)
+
+
+def because(what: str, reason: str) -> str:
+    return f"{what}: {reason}" if reason else what
+
+
+def node_notes(node: Node) -> Iterator[str]:
+    """What people should know about a node, cordons and unhealthy devices aside."""
+    row = node.row
+    if why := why_unschedulable(row):
+        yield why
+    for note in row.withheld:
+        if note.device is not None:
+            yield because(f"{note.device} withheld", note.reason)
+    if row.conflict:
+        yield because("conflict", row.conflict)
+    yield from (text for text in row.inventory.problems if not text.startswith(REFUSAL_PREFIX))
+
+
 def totals_of(nodes: Iterable[Node]) -> Totals:
-    heard = [node for node in nodes if node.state in ("alive", "cordoned")]
+    heard = [node for node in nodes if node.state in LIVE_STATES]
 
     def merged(profiles: Iterable[ResourceProfile]) -> ResourceProfile:
         return functools.reduce(ResourceProfile.merge, profiles, ResourceProfile.ZERO)
@@ -70,13 +139,22 @@ def node_json(node: Node) -> dict[str, Any]:
         "total": with_zeros(node.total),
         "allocated": with_zeros(node.allocated),
         "free": with_zeros(node.free),
+        "available": with_zeros(node.available),
+        "takes_grants": node.takes_grants,
+        "why_no_grants": node.why_no_grants,
+        "notes": list(node_notes(node)),
         "leases": row.leases,
         "since_ms": row.since_ms,
-        "devices": [d.model_dump() | {"cordon": cordon_of(row, d)} for d in inventory.devices],
+        "devices": [_device_json(row, device) for device in inventory.devices],
         "conflict": row.conflict,
         **inventory.model_dump(exclude={"total", "devices"}),
-        **row.model_dump(include={"cordons", "usage", "slots"}),
+        **row.model_dump(include={"cordons", "withheld", "usage", "slots"}),
     }
+
+
+def _device_json(row: NodeRow, device: Device) -> dict[str, Any]:
+    notes = {"cordon": cordon_of(row, device), "withheld": why_withheld(row, device)}
+    return device.model_dump() | notes
 
 
 def cordon_of(row: NodeRow, device: Device) -> str | None:
@@ -84,68 +162,66 @@ def cordon_of(row: NodeRow, device: Device) -> str | None:
     return next((cordon.reason for cordon in row.cordons if cordon.device in names), None)
 
 
-class _Rows:
-    """Only the winning version of each row is validated."""
+class NewestRows:
+    """Each node's row of the highest version, and how far the table has read each partition."""
 
     def __init__(self) -> None:
-        self.newest_ms = 0
-        self._bodies: dict[bytes | None, dict[str, Any]] = {}
-        self._read_to_ms: dict[int, int] = {}
+        self.rows: dict[str, NodeRow] = {}
+        self.read_to_s: dict[int, float] = {}
 
-    def add(self, record: Record) -> None:
-        self.newest_ms = max(self.newest_ms, record.timestamp)
-        if record.value is None:
-            self._bodies.pop(record.key, None)
-            return
-        with contextlib.suppress(MessageError):
-            body = unpack(record.value)
-            if body.get("type") == "progress":
-                progress = Progress.from_wire(body)
-                known_ms = self._read_to_ms.get(progress.partition, 0)
-                self._read_to_ms[progress.partition] = max(known_ms, progress.read_to_ms)
-            elif body.get("type") == "node" and type(version := body.get("version")) is int:
-                known = self._bodies.get(record.key, body)
-                self._bodies[record.key] = body if version >= known["version"] else known
+    def add(self, event: NodeRow | Progress | str) -> bool:
+        """A string names a node whose row is gone. False if the event was old."""
+        if isinstance(event, str):
+            return self.rows.pop(event, None) is not None
+        if isinstance(event, Progress):
+            is_news = event.read_to_ms / 1000 > self.read_to_s.get(event.partition, -1)
+            if is_news:
+                self.read_to_s[event.partition] = event.read_to_ms / 1000
+            return is_news
+        known = self.rows.get(event.node)
+        is_news = known is None or event.version > known.version
+        if is_news:
+            self.rows[event.node] = event
+        return is_news
 
-    def nodes(self, now_ms: int) -> list[Node]:
-        nodes = []
-        for body in self._bodies.values():
-            with contextlib.suppress(MessageError):
-                row = NodeRow.from_wire(body)
-                # A first row can come a moment before its partition's first Progress.
-                age_ms = now_ms - self._read_to_ms.get(row.partition, row.since_ms)
-                is_stale = row.is_heard and age_ms >= STALE_PARTITION_S * 1000
-                state: NodeState = "stale" if is_stale else row.state
-                nodes.append(Node(row.node, state, row.total, row.allocated, row.free, row))
-        return sorted(nodes, key=lambda node: node.node)
+    def true_until_s(self, row: NodeRow) -> float:
+        """The broker's time up to which the row is known to be true."""
+        # A first row can come a moment before its partition's first Progress.
+        return self.read_to_s.get(row.partition, row.since_ms / 1000)
 
 
 async def read_nodes(bus: Bus, broker_time_ms: Callable[[], Awaitable[int]]) -> list[Node]:
+    """Every node, by name. Unreadable records are passed over."""
     if topics.SLOT_TABLE not in bus.partition_counts:
         await bus.find_topics(topics.SLOT_TABLE)
-    partitions = bus.partitions(topics.SLOT_TABLE)
-    rows = _Rows()
-    reader = bus.reader(await bus.start_offsets(partitions))
+    table = NewestRows()
+    now_ms = 0
+
+    def add(record: Record) -> None:
+        nonlocal now_ms
+        now_ms = max(now_ms, record.timestamp)
+        if record.value is None:
+            table.add((record.key or b"").decode(errors="replace"))
+            return
+        with contextlib.suppress(MessageError):
+            table.add(decode_table_record(record.value))
+
+    reader = SlotTableReader(bus, add)
     try:
-        async for polled in reader.until():
-            for record in itertools.chain.from_iterable(polled.values()):
-                rows.add(record)
-        now_ms = rows.newest_ms
+        await reader.catch_up()
         # Either the table has stopped or our clock is off, and only the broker can tell which.
         if now_ms and abs(time.time() - now_ms / 1000) > _QUIET_S:
             try:
                 now_ms = await broker_time_ms()
             except AccessDeniedError:
-                now_ms = await _time_by_watching(reader, rows)
-        return rows.nodes(now_ms)
+                # With no right to write, trust our clock only once the table is seen to be silent.
+                if not await reader.poll(_QUIET_S):
+                    now_ms = max(now_ms, int(time.time() * 1000))
     finally:
-        await bus.discard(reader)
+        await reader.close()
+    return [_judged(table, table.rows[name], now_ms / 1000) for name in sorted(table.rows)]
 
 
-async def _time_by_watching(reader: Reader, rows: _Rows) -> int:
-    """With no right to write, our own clock is used only once the table is seen to be silent."""
-    if polled := await reader.poll(_QUIET_S):
-        for record in itertools.chain.from_iterable(polled.values()):
-            rows.add(record)
-        return rows.newest_ms
-    return max(rows.newest_ms, int(time.time() * 1000))
+def _judged(table: NewestRows, row: NodeRow, now_s: float) -> Node:
+    is_current = is_fresh(table.true_until_s(row), now_s)
+    return node_of(row, state_of(row, is_current=is_current, is_cordoned=row.state == "cordoned"))

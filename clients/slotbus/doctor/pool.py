@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 
 from slotbus.bus import AccessDeniedError, Bus, BusError, BusSettings, admin
 from slotbus.client import AsyncClient, InvalidError
-from slotbus.client.slot_table import Node
+from slotbus.client.slot_table import Node, node_notes
 from slotbus.doctor.finding import Finding
 from slotbus.messages import topics
 from slotbus.runtime.errors import SlotbusError
@@ -95,9 +95,7 @@ def _nodes(nodes: Sequence[Node]) -> Iterator[Finding]:
 def _troubles(node: Node) -> Iterator[str]:
     if not node.row.is_heard:
         yield f"{node.row.state}; start its reporter, or `slotbus forget` it"
-    if node.row.conflict:
-        yield node.row.conflict
-    yield from node.row.inventory.problems
+    yield from node_notes(node)
     for device in node.row.inventory.devices:
         if device.state not in ("ok", "unavailable"):
             yield f"{device.id} is {device.state}: {device.reason}"

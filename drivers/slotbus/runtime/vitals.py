@@ -1,4 +1,8 @@
-"""A service's health, readiness and metrics."""
+"""A service's health, readiness and metrics.
+
+A stalled activity fails every check. One that keeps raising errors fails only /healthz: its cause
+is in the input, so a restart would meet it again, and the service still serves everyone else.
+"""
 
 import time
 from collections import deque
@@ -9,13 +13,11 @@ from prometheus_client import CollectorRegistry, Counter, ProcessCollector, gene
 # This many failures of one activity, all this recent, make a service unhealthy.
 REPEATED_FAILURES = 3
 FAILURES_WITHIN_S = 60.0
+PROBES = ("/healthz", "/livez", "/readyz")
 
 
 class Vitals:
-    """Healthy while each watched activity makes progress and none keeps failing.
-
-    Ready once the service says so.
-    """
+    """`ready` is the service's to set, once it has started."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.ready = False
@@ -45,26 +47,31 @@ class Vitals:
         times.append(self._clock())
 
     def problems(self) -> list[str]:
+        return self._stalls() + self._repeated_failures()
+
+    def respond(self, path: str) -> tuple[int, bytes]:
+        """The status and text for one of `PROBES`, or for /metrics."""
+        if path == "/metrics":
+            return 200, generate_latest(self.registry)
+        if path not in PROBES:
+            return 404, f"try {', '.join(PROBES)} or /metrics\n".encode()
+        problems = self.problems() if path == "/healthz" else self._stalls()
+        if path == "/readyz" and not self.ready:
+            problems.append("not ready")
+        return (503, "\n".join([*problems, ""]).encode()) if problems else (200, b"ok\n")
+
+    def _stalls(self) -> list[str]:
         now = self._clock()
-        stalled = [
+        return [
             f"no progress {activity} for {now - last:.0f} s"
             for activity, (last, within_s) in self._watched.items()
             if now - last > within_s
         ]
-        failing = [
+
+    def _repeated_failures(self) -> list[str]:
+        now = self._clock()
+        return [
             f"{activity} keeps failing; the log has the cause"
             for activity, times in self._failed_at.items()
             if len(times) == REPEATED_FAILURES and now - times[0] < FAILURES_WITHIN_S
         ]
-        return stalled + failing
-
-    def respond(self, path: str) -> tuple[int, bytes]:
-        """The status and text for /healthz, /readyz or /metrics."""
-        if path == "/metrics":
-            return 200, generate_latest(self.registry)
-        if path not in ("/healthz", "/readyz"):
-            return 404, b"try /healthz, /readyz or /metrics\n"
-        problems = self.problems()
-        if path == "/readyz" and not self.ready:
-            problems.append("not ready")
-        return (503, "\n".join([*problems, ""]).encode()) if problems else (200, b"ok\n")

@@ -24,7 +24,8 @@ from slotbus.gateway.monitor import PoolMonitor
 from slotbus.gateway.responses import ApiError
 from slotbus.gateway.write_api import write_router
 from slotbus.runtime.errors import SlotbusError
-from slotbus.runtime.vitals import Vitals
+from slotbus.runtime.failures import Failures
+from slotbus.runtime.vitals import PROBES, Vitals
 
 STATIC = Path(__file__).parent / "static"
 API = "/api/v1"
@@ -48,6 +49,7 @@ def build_app(
     _add_pages(app, vitals)
     for kind in (ApiError, RequestValidationError, HTTPException, SlotbusError, ClientDisconnect):
         app.add_exception_handler(kind, _answer_error)
+    app.add_middleware(_Contained, failures=monitor.pool.failures)
     _describe_token(app)
     return _Guarded(GZipMiddleware(app, compresslevel=1), guard, vitals)
 
@@ -65,7 +67,7 @@ def _add_pages(app: FastAPI, vitals: Vitals) -> None:
 
     app.add_route("/", dashboard, include_in_schema=False)
     app.add_route("/docs", docs, include_in_schema=False)
-    for path in ("/healthz", "/readyz", "/metrics"):
+    for path in (*PROBES, "/metrics"):
         app.add_route(path, vital_sign, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=STATIC))
 
@@ -92,6 +94,22 @@ async def _answer_error(_: Request, error: Exception) -> Response:
         return ApiError(error.status_code, "no_route", detail).response()
     reason = "no_kafka" if isinstance(error, BusError) else "unavailable"
     return ApiError(503, reason, str(error)).response()
+
+
+class _Contained:
+    """Answers 500 where a route raises an error that nothing expects."""
+
+    def __init__(self, app: ASGIApp, failures: Failures) -> None:
+        self._app = app
+        self._failures = failures
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except Exception as error:
+            self._failures.note("answering a call", error, path=scope["path"])
+            detail = "the gateway failed on this call; its log has the cause"
+            await ApiError(500, "internal", detail).response()(scope, receive, send)
 
 
 class _Guarded:

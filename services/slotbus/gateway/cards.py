@@ -5,6 +5,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, get_args
 
+from slotbus.client.slot_table import (
+    LIVE_STATES,
+    NodeState,
+    state_of,
+    why_unschedulable,
+    why_withheld,
+)
 from slotbus.core.state.node import Node
 from slotbus.core.state.pool_state import PoolState
 from slotbus.messages import Device, DeviceUsage, NodeRow
@@ -12,9 +19,8 @@ from slotbus.messages.inventory import OUTSIDE_MEMORY_FLOOR
 from slotbus.resources import GPU, UNIT
 
 CardState = Literal[
-    "free", "shared", "leased", "idle", "outsider", "unhealthy", "cordoned", "offline"
+    "free", "shared", "leased", "idle", "outsider", "unhealthy", "cordoned", "withheld", "offline"
 ]
-NodeState = Literal["alive", "cordoned", "silent", "stopped", "stale"]
 CARD_STATES: tuple[CardState, ...] = get_args(CardState)
 NODE_STATES: tuple[NodeState, ...] = get_args(NodeState)
 DEFAULT_IDLE_AFTER_S = 300.0
@@ -132,7 +138,8 @@ def node_cards(
 ) -> NodeCards:
     """A card is idle only if all its leases were granted before `idle_before`."""
     node = pool.fleet.nodes.get(row.node) or Node(row.node)
-    state = _node_state(node, row, is_current)
+    # A cordon is in the ledger a moment before it is in the row.
+    state = state_of(row, is_current=is_current, is_cordoned=None in node.cordons)
     holders = _holders(pool, node)
     cards = []
     for device in row.inventory.devices:
@@ -147,18 +154,21 @@ def node_cards(
             and usage.idle_s >= idle_after_s
             and all((holder.granted_at or 0) <= idle_before for holder in held_by)
         )
-        verdict = _out_of_service(node, state, device) or _in_service(held_by, booked, is_idle)
+        verdict = _out_of_service(node, row, state, device) or _in_service(held_by, booked, is_idle)
         cards.append(CardStatus(row.node, device, usage, *verdict, booked, held_by))
     return NodeCards(row, state, tuple(cards))
 
 
-def _node_state(node: Node, row: NodeRow, is_current: bool) -> NodeState:
-    if not row.is_heard:
-        return row.state
-    if not is_current:
-        return "stale"
-    # A cordon is in the ledger a moment before it is in the row.
-    return "cordoned" if None in node.cordons else "alive"
+def unknown_cards(row: NodeRow, *, is_current: bool) -> NodeCards:
+    """Stands in where `node_cards` fails, and shows no card as free."""
+    detail = "its state could not be worked out; the log has the cause"
+    cards = tuple(
+        CardStatus(row.node, device, _NO_USAGE, "offline", detail, 0.0, ())
+        for device in row.inventory.devices
+        if device.state != "unavailable"
+    )
+    state = state_of(row, is_current=is_current, is_cordoned=row.state == "cordoned")
+    return NodeCards(row, state, cards)
 
 
 def _holders(pool: PoolState, node: Node) -> dict[str, list[Holder]]:
@@ -177,8 +187,10 @@ def _holders(pool: PoolState, node: Node) -> dict[str, list[Holder]]:
     return holders
 
 
-def _out_of_service(node: Node, state: NodeState, device: Device) -> tuple[CardState, str] | None:
-    if state not in ("alive", "cordoned"):
+def _out_of_service(
+    node: Node, row: NodeRow, state: NodeState, device: Device
+) -> tuple[CardState, str] | None:
+    if state not in LIVE_STATES:
         return "offline", f"its node is {state}"
     if device.state != "ok":
         how = "" if device.state == "unhealthy" else device.state
@@ -188,8 +200,10 @@ def _out_of_service(node: Node, state: NodeState, device: Device) -> tuple[CardS
     for name in (device.id, str(device.index), None):
         if name in node.cordons:
             return "cordoned", node.cordons[name]
-    if node.unschedulable == "reconciling":
-        return "cordoned", "its node runs processes that have no lease"
+    if (reason := why_withheld(row, device)) is not None:
+        return "withheld", reason
+    if state == "unschedulable":
+        return "withheld", why_unschedulable(row) or ""
     return None
 
 

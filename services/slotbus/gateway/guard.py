@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from slotbus.runtime.vitals import PROBES
+
 SECURITY_HEADERS = {
     "content-security-policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -19,7 +21,6 @@ SECURITY_HEADERS = {
 }
 
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d{1,5})?", re.ASCII)
-_PROBES = ("/healthz", "/readyz")
 _PAGES = ("/", "/docs", "/openapi.json")
 
 
@@ -42,7 +43,7 @@ class Guard:
 
     def refusal(self, method: str, path: str, headers: Mapping[str, str]) -> HttpRefusal | None:
         is_read = method in ("GET", "HEAD")
-        if is_read and path in _PROBES:
+        if is_read and path in PROBES:
             return None
         if not self._knows(host_name(headers.get("host", ""))):
             detail = "the gateway does not go by this name; add it with --allow-host"

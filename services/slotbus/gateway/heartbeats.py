@@ -22,7 +22,9 @@ class HeartbeatTimes:
         if (heard_ms := self._heard_ms.get(row.node)) is not None:
             return max(heard_ms, row.reported_ms) / 1000
         # All that is known of a live node is that the table still took it for one.
-        return self._pool.read_to(row) if row.is_heard else (row.reported_ms or row.since_ms) / 1000
+        if row.is_heard:
+            return self._pool.table.true_until_s(row)
+        return (row.reported_ms or row.since_ms) / 1000
 
     async def follow(self) -> None:
         while True:

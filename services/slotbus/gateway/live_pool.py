@@ -1,16 +1,23 @@
-"""A copy of the pool that stays current, and knows when it is not."""
+"""A copy of the pool, ledger and slot table, that stays current and knows when it is not.
+
+An error about one row costs that row alone.
+"""
 
 import asyncio
 import re
 import time
+from collections.abc import Callable
 
 from slotbus.bus import Bus
-from slotbus.gateway.cards import DEFAULT_IDLE_AFTER_S, NodeCards, node_cards
+from slotbus.client.slot_table import NewestRows
+from slotbus.gateway.cards import DEFAULT_IDLE_AFTER_S, NodeCards, node_cards, unknown_cards
 from slotbus.ledger import Mirror, store
 from slotbus.ledger.table_feed import TableEvent
 from slotbus.messages import DeviceUsage, NodeRow, Progress, topics
 from slotbus.messages.ledger import Batch
-from slotbus.messages.nodes import STALE_PARTITION_S
+from slotbus.messages.nodes import is_fresh
+from slotbus.runtime.failures import Failures
+from slotbus.runtime.vitals import Vitals
 
 # A leader writes twice a second, and the table once.
 QUIET_S = 6.0
@@ -18,19 +25,41 @@ QUIET_S = 6.0
 _RECHECK_S = 5.0
 
 
+class _ContainedMirror(Mirror):
+    """Goes on reading the slot table after a row that raises an error."""
+
+    def __init__(
+        self,
+        bus: Bus,
+        failures: Failures,
+        on_table: Callable[[TableEvent], None],
+        on_batch: Callable[[Batch], None],
+    ) -> None:
+        super().__init__(bus, on_table=on_table, on_batch=on_batch)
+        self._failures = failures
+
+    def _observe(self, event: TableEvent) -> None:
+        with self._failures.contained("reading a row", node=getattr(event, "node", "")):
+            super()._observe(event)
+
+
 class LivePool:
     """Call `load`, then `follow`. Ages go by this machine's monotonic clock where they can."""
 
-    def __init__(self, bus: Bus, idle_after_s: float = DEFAULT_IDLE_AFTER_S) -> None:
+    def __init__(
+        self, bus: Bus, idle_after_s: float = DEFAULT_IDLE_AFTER_S, failures: Failures | None = None
+    ) -> None:
+        self.failures = failures or Failures(Vitals())
         self.name = bus.settings.prefix
         self.idle_after_s = idle_after_s
-        self.mirror = Mirror(bus, on_table=self._on_table, on_batch=self._on_batch)
-        self.rows: dict[str, NodeRow] = {}
+        self.mirror = _ContainedMirror(bus, self.failures, self._on_table, self._on_batch)
+        self.table = NewestRows()
+        self.rows = self.table.rows
         self.usage: dict[str, dict[str, DeviceUsage]] = {}
         self._bus = bus
         self._is_loaded = False
         self._began = self._batch_heard = time.monotonic()
-        self._progress: dict[int, tuple[float, float]] = {}  # how far, and when that was heard
+        self._progress_heard: dict[int, float] = {}
         self._partitions = 0
         self._cards: dict[str, tuple[object, NodeCards]] = {}
         self._names: list[str] | None = None
@@ -85,10 +114,6 @@ class LivePool:
             )
         return warnings
 
-    def read_to(self, row: NodeRow) -> float:
-        """The broker's time up to which this row is known to be true."""
-        return self._progress.get(row.partition, (row.since_ms / 1000, 0))[0]
-
     def node(self, name: str) -> NodeCards | None:
         if (row := self.rows.get(name)) is None:
             return None
@@ -104,13 +129,20 @@ class LivePool:
         return [self._cards_of(row, row.partition in current, now) for row in rows]
 
     def _cards_of(self, row: NodeRow, is_current: bool, now: float) -> NodeCards:
+        try:
+            return self._cached_cards(row, is_current, now)
+        except Exception as error:
+            self.failures.note("showing a node", error, node=row.node)
+            return unknown_cards(row, is_current=is_current)
+
+    def _cached_cards(self, row: NodeRow, is_current: bool, now: float) -> NodeCards:
         state = self.mirror.state
         node = state.fleet.nodes.get(row.node)
         may_turn_idle = any((u.idle_s or 0) >= self.idle_after_s for u in row.usage.values())
         basis = (
             row.version,
             is_current,
-            node and (node.version, node.unschedulable),
+            node and node.version,
             may_turn_idle and now // _RECHECK_S,
         )
         known = self._cards.get(row.node)
@@ -126,32 +158,37 @@ class LivePool:
         return known[1]
 
     def _is_current(self, partition: int) -> bool:
-        return self._partition_age_s(partition) < STALE_PARTITION_S
+        return is_fresh(*self._progress_and_now(partition))
 
     def _partition_age_s(self, partition: int) -> float:
-        read_to, heard = self._progress.get(partition, (self.mirror.wall, self._began))
-        return max(time.monotonic() - heard, self.mirror.wall - read_to)
+        read_to, now = self._progress_and_now(partition)
+        return now - read_to
+
+    def _progress_and_now(self, partition: int) -> tuple[float, float]:
+        """In the broker's time. With no leader the ledger's clock stops, so ours runs on."""
+        read_to = self.table.read_to_s.get(partition, self.mirror.wall)
+        silence_s = time.monotonic() - self._progress_heard.get(partition, self._began)
+        return read_to, max(self.mirror.wall, read_to + silence_s)
 
     def _on_batch(self, _: Batch) -> None:
         self._batch_heard = time.monotonic()
 
     def _on_table(self, event: TableEvent) -> None:
         if isinstance(event, Progress):
-            read_to = event.read_to_ms / 1000
-            if read_to > self._progress.get(event.partition, (0, 0))[0]:
-                heard = time.monotonic() if self._is_loaded else _when_heard(read_to)
-                self._progress[event.partition] = (read_to, heard)
+            if self.table.add(event):
+                heard = (
+                    time.monotonic() if self._is_loaded else _when_heard(event.read_to_ms / 1000)
+                )
+                self._progress_heard[event.partition] = heard
         elif isinstance(event, NodeRow):
-            known = self.rows.get(event.node)
-            if known is None:
+            if event.node not in self.rows:
                 self._names = None
-            if known is None or event.version > known.version:
-                self.rows[event.node] = event
+            if self.table.add(event):
                 self.usage[event.node] = event.usage
-        elif isinstance(event, str):
+        elif isinstance(event, str) and self.table.add(event):
             self._names = None
-            for by_node in (self.rows, self.usage, self._cards):
-                by_node.pop(event, None)
+            self.usage.pop(event)
+            self._cards.pop(event, None)
 
 
 def _natural(name: str) -> list[str | int]:

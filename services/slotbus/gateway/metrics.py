@@ -1,5 +1,6 @@
 """The pool-wide Prometheus metrics, worked out when they are scraped."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -8,11 +9,12 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from slotbus.gateway.monitor import PoolMonitor
+from slotbus.gateway.summary import MOST_NODES_NAMED
+from slotbus.messages import NodeRow
 from slotbus.resources import SIZE_FIELDS, UNIT
 
 # Users choose these names, so each would otherwise be a series for anyone who can ask.
 _MOST_TENANTS = 200
-_MOST_SILENT_NODES = 100
 
 
 class PoolMetrics(Collector):
@@ -20,11 +22,21 @@ class PoolMetrics(Collector):
         self._monitor = monitor
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        summary = self._monitor.summary()
-        yield from _from_summary(summary)
-        yield from self._resources()
-        yield from self._heartbeats(summary["now"])
-        yield from self._tenants()
+        pool = self._monitor.pool
+        for part in (self._summary, self._resources, self._heartbeats, self._nodes, self._tenants):
+            # A scrape that failed whole would hide the count of failures too.
+            with pool.failures.contained("collecting metrics"):
+                yield from part()
+
+    def _summary(self) -> Iterator[GaugeMetricFamily]:
+        return _from_summary(self._monitor.summary())
+
+    def _nodes(self) -> Iterator[GaugeMetricFamily]:
+        rows = self._monitor.pool.rows.values()
+        found = ((row.node, problem) for row in rows if row.is_heard for problem in _problems(row))
+        values = dict.fromkeys(itertools.islice(found, MOST_NODES_NAMED), 1)
+        meaning = "Why a node that is heard needs attention; `slotbus nodes` has the detail"
+        yield _family("node_problem", meaning, values, "node", "problem")
 
     def _resources(self) -> Iterator[GaugeMetricFamily]:
         pool = self._monitor.pool
@@ -41,7 +53,8 @@ class PoolMetrics(Collector):
         }
         yield _family("resources", "Over all nodes; sizes in bytes", amounts, "resource", "kind")
 
-    def _heartbeats(self, now: float) -> Iterator[GaugeMetricFamily]:
+    def _heartbeats(self) -> Iterator[GaugeMetricFamily]:
+        now = self._monitor.pool.now
         rows = self._monitor.pool.rows
         last_heard = self._monitor.heartbeats.last_heard
         ages = {
@@ -51,7 +64,7 @@ class PoolMetrics(Collector):
         }
         meaning = "The longest silence of a node that has not said goodbye"
         yield _gauge("heartbeat_age_seconds", meaning, max(ages.values(), default=0))
-        silent = sorted(name for name in ages if not rows[name].is_heard)[:_MOST_SILENT_NODES]
+        silent = sorted(name for name in ages if not rows[name].is_heard)[:MOST_NODES_NAMED]
         by_node = {name: ages[name] for name in silent}
         yield _family("node_silent_seconds", "Only for silent nodes", by_node, "node")
 
@@ -103,6 +116,17 @@ def _from_summary(summary: Mapping[str, Any]) -> Iterator[GaugeMetricFamily]:
             if value is not None
         }
         yield _family(name, meaning, values, "model", label)
+
+
+def _problems(row: NodeRow) -> Iterator[str]:
+    if row.inventory.why_no_jobs is not None:
+        yield "refusing"
+    if any(note.device is None for note in row.withheld):
+        yield "withheld"
+    if any(note.device is not None for note in row.withheld):
+        yield "device_withheld"
+    if row.conflict:
+        yield "conflict"
 
 
 def _amount(name: str, units: int) -> float:

@@ -18,7 +18,7 @@ class PoolMonitor:
     def __init__(self, bus: Bus, pool: LivePool) -> None:
         self.pool = pool
         self.heartbeats = HeartbeatTimes(bus, pool)
-        self.reasons = QueueReasons(pool.mirror)
+        self.reasons = QueueReasons(pool)
         self.series = Series(pool.now)
 
     def summary(self) -> dict[str, Any]:
@@ -33,8 +33,9 @@ class PoolMonitor:
     async def _sample(self, vitals: Vitals) -> None:
         # An outage leaves the gateway healthy: that is when its warnings are needed.
         while True:
-            self.reasons.refresh()
-            if self.pool.ledger_age_s < QUIET_S:
-                self.series.add(self.pool.now, tally_of(self.pool.nodes()))
+            with self.pool.failures.contained("sampling the pool"):
+                self.reasons.refresh()
+                if self.pool.ledger_age_s < QUIET_S:
+                    self.series.add(self.pool.now, tally_of(self.pool.nodes()))
             vitals.progress("sampling the pool")
             await asyncio.sleep(SAMPLE_S - time.monotonic() % SAMPLE_S)

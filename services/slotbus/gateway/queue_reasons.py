@@ -5,7 +5,7 @@ from collections import Counter
 
 from slotbus.core.queueing.lanes import Lane
 from slotbus.core.state.leases import Waiting
-from slotbus.ledger import Mirror
+from slotbus.gateway.live_pool import LivePool
 from slotbus.messages import Explanation
 
 REASONS = ("busy", "fragmented", "over_quota", "reserved", "unhealthy", "impossible")
@@ -18,8 +18,9 @@ class QueueReasons:
     A refresh explains the lanes whose turn it is. One not yet reached has its reason at arrival.
     """
 
-    def __init__(self, mirror: Mirror) -> None:
-        self._mirror = mirror
+    def __init__(self, pool: LivePool) -> None:
+        self._mirror = pool.mirror
+        self._failures = pool.failures
         self._known: dict[Lane, tuple[str, str]] = {}  # least recently explained first
 
     def refresh(self) -> None:
@@ -54,5 +55,8 @@ class QueueReasons:
 
     def _explain(self, waiting: Waiting) -> str:
         mirror = self._mirror
-        outcome = mirror.scheduler.explain(waiting.terms, mirror.wall, waiting.id)
-        return outcome.reason if isinstance(outcome, Explanation) else waiting.reason
+        with self._failures.contained("explaining a request", request_id=waiting.id):
+            outcome = mirror.scheduler.explain(waiting.terms, mirror.wall, waiting.id)
+            if isinstance(outcome, Explanation):
+                return outcome.reason
+        return waiting.reason

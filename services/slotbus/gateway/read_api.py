@@ -6,11 +6,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, Query, Request
 from starlette.convertors import PathConvertor, register_url_convertor
 
-from slotbus.client.slot_table import Node, node_json
+from slotbus.client.slot_table import NodeState, node_json, node_of
 from slotbus.core.state.leases import Lease, Vacating
 from slotbus.core.state.terms import Terms
 from slotbus.gateway import schemas
-from slotbus.gateway.cards import CardState, CardStatus, NodeCards, NodeState, has_words, searchable
+from slotbus.gateway.cards import CardState, CardStatus, NodeCards, has_words, searchable
 from slotbus.gateway.monitor import PoolMonitor
 from slotbus.gateway.responses import ApiError, Json, Paging
 from slotbus.gateway.summary import KEPT_S
@@ -204,7 +204,7 @@ def _is_of(terms: Terms, tenant: str | None, owner: str | None, query: str, *wor
 
 def _node_view(monitor: PoolMonitor, found: NodeCards) -> dict[str, Any]:
     row = found.row
-    view = node_json(Node(row.node, found.state, row.total, row.allocated, row.free, row))
+    view = node_json(node_of(row, found.state))
     return view | {"heard_at": round(monitor.heartbeats.last_heard(row), 3)}
 
 

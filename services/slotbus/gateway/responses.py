@@ -5,8 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
-from fastapi import Depends, Query
+from fastapi import Depends, Query, Request
 from starlette.responses import JSONResponse
+
+from slotbus.runtime.failures import Failures
 
 T = TypeVar("T")
 LARGEST_PAGE = 1000
@@ -33,16 +35,22 @@ class ApiError(Exception):
 
 @dataclass
 class _Paging:
+    http: Request
     offset: Annotated[int, Query(ge=0, description="Items to skip")] = 0
     limit: Annotated[int, Query(ge=0, le=LARGEST_PAGE, description="Items in the page")] = 100
 
     def page(self, found: Sequence[T], view: Callable[[T], object]) -> dict[str, Any]:
-        """Only the items that are shown are turned into views."""
+        """Only the items that are shown are turned into views. One that fails is left out."""
         end = self.offset + self.limit
+        failures: Failures = self.http.app.state.monitor.pool.failures
+        items = []
+        for item in found[self.offset : end]:
+            with failures.contained("listing an item", path=self.http.scope["path"]):
+                items.append(view(item))
         return {
             "total": len(found),
             "next_offset": end if end < len(found) and self.limit else None,
-            "items": [view(item) for item in found[self.offset : end]],
+            "items": items,
         }
 
 

@@ -4,8 +4,10 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, Field
 
-from slotbus.gateway.cards import CardState, NodeState
+from slotbus.client.slot_table import NodeState
+from slotbus.gateway.cards import CardState
 from slotbus.messages import Device, DeviceUsage
+from slotbus.messages.nodes import CordonNote
 
 T = TypeVar("T")
 Amounts = dict[str, int | str]
@@ -44,6 +46,7 @@ class SummaryView(BaseModel):
     ledger_age_s: float
     table_age_s: float
     warnings: list[str] = Field(description="Why the answers may be out of date")
+    conflicts: list[str] = Field(description="Nodes whose name two reporters use, up to 100")
     nodes: dict[NodeState, int]
     gpus: Gpus
     cards: dict[CardState, int]
@@ -62,7 +65,12 @@ class NodeView(BaseModel):
     state: NodeState
     total: Amounts
     allocated: Amounts
-    free: Amounts
+    free: Amounts = Field(description="`total` less `allocated`")
+    available: Amounts = Field(description="`free` less what is withheld; 0 if it takes no grants")
+    takes_grants: bool
+    why_no_grants: str | None
+    withheld: list[CordonNote]
+    notes: list[str] = Field(description="For people: what is withheld, conflicts and problems")
     leases: int
     heard_at: float
     devices: list[Device]

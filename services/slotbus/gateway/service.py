@@ -20,6 +20,7 @@ from slotbus.gateway.monitor import PoolMonitor
 from slotbus.gateway.settings import GatewaySettings
 from slotbus.messages import topics
 from slotbus.runtime.errors import ConfigError
+from slotbus.runtime.failures import Failures
 from slotbus.runtime.logs import get_logger
 from slotbus.runtime.vitals import Vitals
 
@@ -34,7 +35,7 @@ async def serve(bus_settings: BusSettings, settings: GatewaySettings, vitals: Vi
     with _listen(family, address, settings) as listener:
         async with Bus(bus_settings) as bus, Bus(bus_settings) as proxy_bus:
             await bus.ensure_topics(topics.LEDGER, topics.SNAPSHOTS, topics.SLOT_TABLE)
-            pool = LivePool(bus, settings.idle_after_s)
+            pool = LivePool(bus, settings.idle_after_s, Failures(vitals))
             await persistently(pool.load)
             monitor = PoolMonitor(bus, pool)
             proxy = AllocatorProxy(proxy_bus, pool, settings.answer_timeout_s)

@@ -11,6 +11,7 @@ from slotbus.gateway.queue_reasons import QueueReasons
 
 SAMPLE_S = 2.0
 KEPT_S = 24 * 3600
+MOST_NODES_NAMED = 100
 _MOST_POINTS = 300
 
 
@@ -31,6 +32,7 @@ def summary_of(pool: LivePool, reasons: QueueReasons) -> dict[str, Any]:
         "ledger_age_s": round(pool.ledger_age_s, 3),
         "table_age_s": round(pool.table_age_s, 3),
         "warnings": pool.warnings(),
+        "conflicts": [node.row.node for node in nodes if node.row.conflict][:MOST_NODES_NAMED],
         "nodes": dict.fromkeys(NODE_STATES, 0) | Counter(node.state for node in nodes),
         **_cards_view(nodes, whole),
         "models": [

@@ -1,21 +1,21 @@
-"""Reading the slot table, which says what the ledger's nodes have and whether they live."""
+"""The slot table as events for the pool's state: what nodes have, and whether they are heard.
 
-import asyncio
-import itertools
-from collections.abc import Callable, Iterable
+An unreadable record is reported and passed over. Rows may come twice or out of order, so whoever
+takes the events keeps the highest version.
+"""
 
-from slotbus.bus import Bus, OffsetGoneError, Reader, Record, persistently
-from slotbus.ledger.rows import Backlog
-from slotbus.messages import MessageError, NodeRow, Progress, RowUpdate, decode_table_record, topics
+from collections.abc import Callable
+
+from slotbus.bus import Bus, Record
+from slotbus.bus.slot_table import SlotTableReader
+from slotbus.messages import MessageError, NodeRow, Progress, RowUpdate, decode_table_record
 
 ROWS = (NodeRow, RowUpdate)
 TableEvent = NodeRow | RowUpdate | Progress | str
 """A row, a partition's progress, or the name of a node whose row is gone."""
 
-_RECORDS_PER_TURN = 100
 
-
-class TableFeed:
+class TableFeed(SlotTableReader):
     def __init__(
         self,
         bus: Bus,
@@ -23,56 +23,19 @@ class TableFeed:
         on_unreadable: Callable[[Record, MessageError], None] | None = None,
         decode: Callable[[bytes], TableEvent] = decode_table_record,
     ) -> None:
-        self._bus = bus
+        super().__init__(bus, self._take)
         self._on_event = on_event
         self._on_unreadable = on_unreadable
         self._decode = decode
-        self._reader: Reader | None = None
-        self._backlog = Backlog()
 
-    async def catch_up(self) -> None:
-        reader = await self._opened()
-        async for polled in reader.until():
-            await self._deliver(self._backlog.sift(itertools.chain(*polled.values())))
-        await self._deliver(self._backlog.take())
-
-    async def follow(self, on_poll: Callable[[], None] | None = None) -> None:
-        while True:
-            await persistently(self._poll)
-            if on_poll:
-                on_poll()
-
-    async def close(self) -> None:
-        reader = self._reader
-        self._reader = None
-        if reader is not None:
-            await self._bus.discard(reader)
-
-    async def _poll(self) -> None:
+    def _take(self, record: Record) -> None:
         try:
-            polled = await (await self._opened()).poll(1.0)
-            await self._deliver(itertools.chain(*polled.values()))
-        except OffsetGoneError:
-            # Rows carry versions, so reading them all again does no harm.
-            await self.close()
-
-    async def _opened(self) -> Reader:
-        if self._reader is None:
-            partitions = self._bus.partitions(topics.SLOT_TABLE)
-            self._reader = self._bus.reader(await self._bus.start_offsets(partitions))
-        return self._reader
-
-    async def _deliver(self, records: Iterable[Record]) -> None:
-        for count, record in enumerate(records, start=1):
-            try:
-                event = table_event(record.key, record.value, self._decode)
-            except MessageError as error:
-                if self._on_unreadable:
-                    self._on_unreadable(record, error)
-            else:
-                self._on_event(event)
-            if count % _RECORDS_PER_TURN == 0:
-                await asyncio.sleep(0)
+            event = table_event(record.key, record.value, self._decode)
+        except MessageError as error:
+            if self._on_unreadable:
+                self._on_unreadable(record, error)
+        else:
+            self._on_event(event)
 
 
 def table_event(

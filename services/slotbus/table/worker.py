@@ -53,7 +53,12 @@ class Worker:
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for job in (self._mirror.run, self._rows.run, self._dead_letters.run, self._tick):
+                for job in (
+                    self._mirror.follow,
+                    self._rows.run,
+                    self._dead_letters.run,
+                    self._tick,
+                ):
                     tasks.create_task(job())
         finally:
             self.release()
@@ -104,7 +109,7 @@ class Worker:
         return self._send_output(table)
 
     async def _load(self, partitions: Collection[int], saved: Saved) -> None:
-        await self._mirror.caught_up()
+        await self._mirror.wait_current()
         entries: dict[int, list[KeyValue]] = {partition: [] for partition in partitions}
         for key, value in saved.items():
             # Faust's store may still hold the keys of partitions that were lost.

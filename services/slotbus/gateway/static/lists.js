@@ -42,10 +42,9 @@ export function bookedMeter(node, name) {
 export function nodeNotes(node) {
   const broken = node.devices.filter((device) => !["ok", "unavailable"].includes(device.state));
   return [
-    node.conflict && `conflict: ${node.conflict}`,
+    ...node.notes,
     ...node.cordons.map((c) => `${c.device ?? "node"} cordoned${c.reason && `: ${c.reason}`}`),
     broken.length > 0 && `${format.count(broken.length, "device")} out of service`,
-    ...node.problems,
   ].filter(Boolean);
 }
 

@@ -8,7 +8,7 @@ import { href, withParams } from "./route.js";
 import * as ui from "./widgets.js";
 
 const WINDOWS = { "15m": 900, "1h": 3600, "6h": 21600, "24h": 86400 };
-const TROUBLE = ["unhealthy", "outsider", "idle", "offline"];
+const TROUBLE = ["unhealthy", "withheld", "outsider", "idle", "offline"];
 const MOST_ROWS = 5;
 const MOST_CARDS_READ = 200;
 
@@ -42,7 +42,7 @@ export const overview = {
 function figures({ gpus, nodes, ...pool }) {
   const figure = (name, value, note, to, tone) =>
     h("a.figure", { href: href(to), class: tone }, h("span", name), h("b", value), ui.muted(note));
-  const down = nodes.silent + nodes.stale + nodes.stopped;
+  const down = nodes.silent + nodes.stale + nodes.stopped + nodes.unschedulable;
   const others = Object.entries(nodes).filter(([state, n]) => n && state !== "alive");
   const ofTotal = `of ${format.count(gpus.total, "GPU")}`;
   const load =
@@ -160,7 +160,7 @@ function troublePanel(pages) {
     columns,
     groups,
     ([card]) => sameTrouble(card),
-    "No card is unhealthy, idle or used by an outsider.",
+    "No card is unhealthy, withheld, idle or used by an outsider.",
   );
   return ui.panel("Needs attention", kinds.map(link), rows);
 }

@@ -11,12 +11,13 @@ export const CARD_STATES = {
   outsider: "Outsider",
   unhealthy: "Unhealthy",
   cordoned: "Cordoned",
+  withheld: "Withheld",
   offline: "Offline",
 };
 const TONES = {
   good: ["alive", "granted", "attached"],
   bad: ["silent", "stale", "unhealthy", "impossible", "rejected"],
-  warn: ["fragmented", "over_quota", "ending", "queued"],
+  warn: ["unschedulable", "fragmented", "over_quota", "ending", "queued"],
 };
 
 export const nodeLink = (name) => h("a", { href: href({ page: "node", name }) }, name);

@@ -1,0 +1,82 @@
+"""Every view of a node or card that gets no grants says so, and says why."""
+
+import json
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from slotbus.client import Client
+from tests.gateway.browsing import chromium, watched_page
+from tests.gateway.serving import Gateway
+from tests.support import FakeNode, inventory, wait_for
+
+FULL_DISK = "the state folder is full"
+
+
+@pytest.fixture(scope="module")
+def served(module_pool):
+    """`full` and `old` refuse jobs, and two reporters call themselves `twice`."""
+    pool = module_pool
+    gateway = Gateway(pool)
+    pool.start_core()
+    pool.add_node("full", gpu=2, refusal=FULL_DISK, wait=False)
+    pool.add_node("old", gpu=1, problems=[f"new jobs are refused: {FULL_DISK}"], wait=False)
+    pool.add_node("twice", gpu=1)
+    pool.nodes["twin"] = FakeNode(pool.wire, "twice", inventory("twice", gpu=1), reporter="twin")
+    pool.nodes["twin"].start()
+    gateway.wait_ready().wait_cards(withheld=3, free=1)
+    wait_for(lambda: gateway.get("pool")["conflicts"] == ["twice"], "the conflict")
+    return gateway
+
+
+def test_nodes_shows_a_node_that_cannot_start_jobs_as_taking_no_grants(served, module_pool):
+    rows = {row["node"]: row for row in module_pool.json("nodes")}
+    for row in (rows["full"], rows["old"]):
+        assert (row["state"], row["takes_grants"]) == ("unschedulable", False)
+        assert row["why_no_grants"] == f"cannot start jobs: {FULL_DISK}"
+        assert (row["free"], row["available"]["gpu"]) == (row["total"], 0)
+    assert (rows["twice"]["takes_grants"], rows["twice"]["why_no_grants"]) == (True, None)
+
+    table = module_pool.cli("nodes").stdout
+    assert re.search(rf"full +unschedulable +0/2 .*cannot start jobs: {FULL_DISK}", table)
+    assert re.search(r"twice +alive +1/1 .*conflict", table)
+    assert "free: gpu 1/4" in table
+    assert module_pool.cli("nodes", "old").stdout.count(FULL_DISK) == 1
+    with Client(module_pool.kafka, module_pool.prefix) as client:
+        assert [node.node for node in client.nodes() if node.takes_grants] == ["twice"]
+
+
+def test_top_and_doctor_give_the_reason(served, module_pool):
+    top = module_pool.cli("top").stdout
+    assert re.search(rf"full +\[0\] .* withheld .*cannot start jobs: {FULL_DISK}", top)
+    assert "1 free" in top
+    assert "Two reporters use one name: twice" in top
+
+    doctor = module_pool.cli(
+        "doctor", "--json", check=False, env={"SLOTBUS_ISOLATION": "environment"}
+    )
+    details = [check["detail"] for check in json.loads(doctor.stdout)["checks"]]
+    assert "2 unschedulable, 1 alive" in details
+    assert f"full: cannot start jobs: {FULL_DISK}" in details
+
+
+def test_the_api_and_metrics_give_the_reason(served):
+    assert served.get("pool")["gpus"]["free"] == 1
+    found = served.get("nodes", state="unschedulable")["items"]
+    assert [node["node"] for node in found] == ["full", "old"]
+    managers = served.http.get("/taskmanagers").json()["taskmanagers"]
+    assert [manager["id"] for manager in managers if manager.get("blocked")] == ["full", "old"]
+    metrics = served.http.get("/metrics").text
+    assert 'slotbus_pool_nodes{state="unschedulable"} 2.0' in metrics
+    assert 'slotbus_pool_node_problem{node="old",problem="refusing"} 1.0' in metrics
+    assert 'slotbus_pool_node_problem{node="twice",problem="conflict"} 1.0' in metrics
+
+
+def test_the_dashboard_gives_the_reason(served):
+    with chromium() as browser, watched_page(browser, served.url) as page:
+        expect(page.locator(".map .card.withheld")).to_have_count(3)
+        expect(page.locator("tr", has_text="old [0]")).to_contain_text(FULL_DISK)
+        page.locator(".tile", has_text="full").click()
+        expect(page.locator(".title .badge")).to_have_text("unschedulable")
+        expect(page.locator("p.note")).to_have_text(f"cannot start jobs: {FULL_DISK}")
