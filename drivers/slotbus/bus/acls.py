@@ -7,7 +7,8 @@ from aiokafka import errors as kafka
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.protocol import admin as protocol
 
-from slotbus.bus.admin import SLOW_DEADLINE_S, admin_client, send_raw
+from slotbus.bus.admin import SLOW_DEADLINE_S, admin_client
+from slotbus.bus.aiokafka_internals import send_raw
 from slotbus.bus.roles import ROLES, Right, rights_of
 from slotbus.bus.settings import BusSettings
 

@@ -2,18 +2,14 @@
 
 import asyncio
 import contextlib
-import itertools
-import random
 from collections.abc import AsyncIterator, Collection, Mapping
-from types import SimpleNamespace
-from typing import Any
 
-from aiokafka import AIOKafkaClient, TopicPartition
+from aiokafka import TopicPartition
 from aiokafka import errors as kafka
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic, RecordsToDelete
 from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
-from slotbus.bus.closing import hang_up
+from slotbus.bus.aiokafka_internals import keep_to_a_live_broker, stop_admin
 from slotbus.bus.errors import DEADLINE_S, AccessDeniedError, BusError, kafka_call
 from slotbus.bus.offsets import Partition
 from slotbus.bus.settings import BusSettings
@@ -76,25 +72,11 @@ async def admin_client(
     try:
         async with kafka_call(settings, "connecting"):
             await admin.start()
-            await _keep_to_a_live_broker(admin._client)
+            await keep_to_a_live_broker(admin)
         async with kafka_call(settings, doing, deadline_s):
             yield admin
     finally:
-        await hang_up(admin._client)
-
-
-async def _keep_to_a_live_broker(client: AIOKafkaClient) -> None:
-    """aiokafka draws a broker for each call, and one that has just died is still listed."""
-    brokers = [broker.nodeId for broker in client.cluster.brokers()]
-    for broker in random.sample(brokers, len(brokers)):
-        if await client.ready(broker):
-            client.get_random_node = itertools.repeat(broker).__next__
-            return
-
-
-async def send_raw(admin: AIOKafkaAdminClient, request: object) -> Any:
-    """Send one version of a message that aiokafka has no call for."""
-    return await admin._send_request(SimpleNamespace(prepare=lambda _versions: request))
+        await stop_admin(admin)
 
 
 async def _partition_counts(admin: AIOKafkaAdminClient, settings: BusSettings) -> dict[str, int]:

@@ -1,14 +1,11 @@
 """Where partitions begin and end."""
 
 import asyncio
-import contextlib
-import functools
 from collections.abc import Collection
 
 from aiokafka import AIOKafkaConsumer, TopicPartition
-from aiokafka.errors import KafkaError
 
-from slotbus.bus.closing import hang_up
+from slotbus.bus.aiokafka_internals import stop_consumer
 from slotbus.bus.errors import DEADLINE_S, kafka_call
 from slotbus.bus.settings import BusSettings
 
@@ -46,17 +43,3 @@ class OffsetProbe:
         consumer = self._consumer
         self._consumer = None
         await stop_consumer(consumer)
-
-
-async def stop_consumer(consumer: AIOKafkaConsumer | None) -> None:
-    if consumer is None:
-        return
-    consumer._client.close = functools.partial(hang_up, consumer._client)  # stop() calls it
-    # Its own task, because stop() can raise the CancelledError of a task that it cancels.
-    stopping = asyncio.ensure_future(consumer.stop())
-    await asyncio.wait([stopping], timeout=1)
-    stopping.cancel()
-    with contextlib.suppress(KafkaError, OSError):
-        if stopping.done() and not stopping.cancelled():
-            stopping.result()
-    await consumer._client.close()

@@ -7,8 +7,9 @@ from typing import Protocol
 from aiokafka import AIOKafkaConsumer, TopicPartition
 from aiokafka.errors import KafkaError, OffsetOutOfRangeError
 
+from slotbus.bus.aiokafka_internals import stop_consumer
 from slotbus.bus.errors import DEADLINE_S, BusError, OffsetGoneError, kafka_call, translate
-from slotbus.bus.offsets import OffsetProbe, Partition, stop_consumer
+from slotbus.bus.offsets import OffsetProbe, Partition
 from slotbus.bus.settings import BusSettings
 
 __all__ = ["Partition", "Reader", "Record"]

@@ -16,7 +16,8 @@ from aiokafka.protocol.types import (
     TaggedFields,
 )
 
-from slotbus.bus.admin import SLOW_DEADLINE_S, admin_client, send_raw
+from slotbus.bus.admin import SLOW_DEADLINE_S, admin_client
+from slotbus.bus.aiokafka_internals import send_raw
 from slotbus.bus.errors import BusError
 from slotbus.bus.settings import BusSettings
 

@@ -1,16 +1,14 @@
 """Writing records, acknowledged by every in-sync replica."""
 
 import asyncio
-import contextlib
 import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaProducer
-from aiokafka.errors import KafkaError
 from aiokafka.partitioner import murmur2
 
-from slotbus.bus.closing import hang_up
+from slotbus.bus.aiokafka_internals import stop_producer
 from slotbus.bus.errors import DEADLINE_S, BusError, kafka_call
 from slotbus.bus.settings import BusSettings
 from slotbus.messages.limits import MAX_RECORD_BYTES
@@ -85,11 +83,11 @@ class Writer:
             await self._connect()
 
     async def close(self) -> None:
-        """Abandons what is unacknowledged; `stop()` would wait for it without end."""
+        """Abandons what is unacknowledged."""
         producer = self._producer
         self._producer = None
         if producer is not None:
-            await _abandon(producer)
+            await stop_producer(producer)
 
     async def _connect(self) -> AIOKafkaProducer:
         async with self._connecting:
@@ -104,7 +102,7 @@ class Writer:
                 try:
                     await producer.start()
                 except BaseException:
-                    await _abandon(producer)
+                    await stop_producer(producer)
                     raise
                 self._producer = producer
             return self._producer
@@ -119,32 +117,3 @@ def _batches(producer: AIOKafkaProducer, envelopes: list[Envelope]) -> Iterable[
             batch = producer.create_batch()
             batch.append(key=key, value=value, timestamp=None)
     yield batch
-
-
-def _fail_batches(accumulator: Any) -> None:
-    """`fail_all` alone logs a traceback for each batch that awaits a retry, or that none awaits."""
-    accumulator.reenqueue = _end_retry
-    pending = accumulator._pending_batches
-    pending.update(batch for queue in accumulator._batches.values() for batch in queue)
-    accumulator.fail_all(KafkaError("the connection was closed"))
-    for batch in pending:
-        for future in (batch.future, batch._drain_waiter):
-            if not future.cancelled():
-                future.exception()
-
-
-def _end_retry(_batch: object) -> None:
-    """A send that was backing off wakes to find its batch failed, and would raise KeyError."""
-    raise asyncio.CancelledError
-
-
-async def _abandon(producer: AIOKafkaProducer) -> None:
-    producer._closed = True
-    _fail_batches(producer._message_accumulator)
-    await hang_up(producer.client)
-    if task := producer._sender.sender_task:
-        task.cancel()
-        await asyncio.wait([task], timeout=1)
-    # The sender may have reconnected in between.
-    with contextlib.suppress(KafkaError, OSError):
-        await hang_up(producer.client)

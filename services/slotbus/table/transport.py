@@ -1,11 +1,12 @@
 """Faust's aiokafka transport, fitted to one agent that reads snapshots in order.
 
-This is the only module that reaches into Faust's and aiokafka's private parts, which is why both
-are pinned to one minor version.
+Every use and override of Faust's private parts is here. The library is pinned to one minor version,
+and tests/libraries fails if one of them disappears or is no longer called.
 """
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,7 @@ from faust.types.tuples import ConsumerMessage
 from mode.threads import WorkerThread
 
 from slotbus.bus import Record
+from slotbus.bus.aiokafka_internals import set_fetch_wait
 
 # Heartbeats are whole snapshots, so older ones than these add nothing but delay.
 MAX_BACKLOG_RECORDS = 20_000
@@ -47,7 +49,7 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
 
     def _create_consumer(self, loop: asyncio.AbstractEventLoop) -> Any:
         consumer = super()._create_consumer(loop)
-        consumer._fetch_max_wait_ms = _FETCH_WAIT_MS
+        set_fetch_wait(consumer, _FETCH_WAIT_MS)
         return consumer
 
     async def _commit(self, offsets: Mapping[TP, int]) -> bool:
@@ -58,6 +60,8 @@ class _ConsumerThread(driver.AIOKafkaConsumerThread):
             )
         except KafkaError:
             return False
+        # Faust's check for a stuck worker goes by these times.
+        self.tp_last_committed_at.update(dict.fromkeys(offsets, time.monotonic()))
         return True
 
     def abandon(self) -> None:

@@ -1,0 +1,100 @@
+"""Every use of aiokafka's private parts, and every method of its objects that we replace.
+
+Most of it closes clients without waiting for a broker, which aiokafka cannot do. The library is
+pinned to one minor version, and tests/libraries fails if a name that is used here disappears.
+"""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import random
+from types import SimpleNamespace
+from typing import Any
+
+from aiokafka import AIOKafkaClient, AIOKafkaConsumer, AIOKafkaProducer
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.conn import CloseReason
+from aiokafka.errors import KafkaError
+
+
+def set_fetch_wait(consumer: AIOKafkaConsumer, wait_ms: int) -> None:
+    """For a consumer that another library made, before it starts."""
+    consumer._fetch_max_wait_ms = wait_ms
+
+
+async def keep_to_a_live_broker(admin: AIOKafkaAdminClient) -> None:
+    """aiokafka draws a broker for each call, and one that has just died is still listed."""
+    client = admin._client
+    brokers = [broker.nodeId for broker in client.cluster.brokers()]
+    for broker in random.sample(brokers, len(brokers)):
+        if await client.ready(broker):
+            client.get_random_node = itertools.repeat(broker).__next__
+            return
+
+
+async def send_raw(admin: AIOKafkaAdminClient, request: object) -> Any:
+    """Send one version of a message that aiokafka has no call for."""
+    return await admin._send_request(SimpleNamespace(prepare=lambda _versions: request))
+
+
+async def stop_admin(admin: AIOKafkaAdminClient) -> None:
+    await _hang_up(admin._client)
+
+
+async def stop_consumer(consumer: AIOKafkaConsumer | None) -> None:
+    if consumer is None:
+        return
+    consumer._client.close = functools.partial(_hang_up, consumer._client)  # stop() calls it
+    # Its own task, because stop() can raise the CancelledError of a task that it cancels.
+    stopping = asyncio.ensure_future(consumer.stop())
+    await asyncio.wait([stopping], timeout=1)
+    stopping.cancel()
+    with contextlib.suppress(KafkaError, OSError):
+        if stopping.done() and not stopping.cancelled():
+            stopping.result()
+    await consumer._client.close()
+
+
+async def stop_producer(producer: AIOKafkaProducer) -> None:
+    """Abandons what is unacknowledged; `stop()` would wait for it without end."""
+    producer._closed = True
+    _fail_batches(producer._message_accumulator)
+    await _hang_up(producer.client)
+    if task := producer._sender.sender_task:
+        task.cancel()
+        await asyncio.wait([task], timeout=1)
+    # The sender may have reconnected in between.
+    with contextlib.suppress(KafkaError, OSError):
+        await _hang_up(producer.client)
+
+
+async def _hang_up(client: AIOKafkaClient) -> None:
+    """Under TLS, `close()` awaits the goodbye of a broker that may be in a long poll, or frozen.
+
+    And once that wait has been cancelled, a second `close()` raises CancelledError.
+    """
+    connections = client._conns
+    client._conns = {}
+    for connection in connections.values():
+        if writer := connection._writer:
+            writer.transport.abort()
+        connection.close(reason=CloseReason.SHUTDOWN)
+    await AIOKafkaClient.close(client)
+
+
+def _fail_batches(accumulator: Any) -> None:
+    """`fail_all` alone logs a traceback for each batch that awaits a retry, or that none awaits."""
+    accumulator.reenqueue = _end_retry
+    pending = accumulator._pending_batches
+    pending.update(batch for queue in accumulator._batches.values() for batch in queue)
+    accumulator.fail_all(KafkaError("the connection was closed"))
+    for batch in pending:
+        for future in (batch.future, batch._drain_waiter):
+            if not future.cancelled():
+                future.exception()
+
+
+def _end_retry(_batch: object) -> None:
+    """A send that was backing off wakes to find its batch failed, and would raise KeyError."""
+    raise asyncio.CancelledError
