@@ -14,8 +14,6 @@ from collections.abc import Callable
 
 from slotbus.client import AsyncClient, AsyncLease, SlotbusError
 
-TOLD_TO_LEAVE = {"preempting", "draining", "revoking", "device_lost"}
-
 
 def load_model(lease: AsyncLease) -> Callable[[str], str]:
     """A stand-in that counts words.
@@ -30,7 +28,9 @@ def load_model(lease: AsyncLease) -> Callable[[str], str]:
 
 def must_leave(lease: AsyncLease) -> bool:
     # An unconfirmed lease may have expired, and its share may be someone else's.
-    return lease.state != "held" or any(n.reason in TOLD_TO_LEAVE for n in lease.notices)
+    if lease.state != "held" or lease.eviction:
+        return True
+    return any(notice.reason == "device_lost" for notice in lease.notices)
 
 
 async def answer_until_told_to_leave(lease: AsyncLease, prompts: asyncio.Queue[str | None]) -> bool:

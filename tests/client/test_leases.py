@@ -56,6 +56,7 @@ def test_every_field_of_a_request_can_be_set(live, client, node):
         "gpu_resources": True,
         "ttl_s": 5,
         "wait_s": 0,
+        "lapse_s": 7,
         "max_runtime_s": 9,
         "priority": 3,
         "tenant": "vision",
@@ -127,7 +128,8 @@ def test_a_grant_after_a_wait_longer_than_its_ttl_starts_confirmed(live, client,
 
 def test_the_same_user_can_take_over_a_lease_and_another_cannot(live, client, node, tmp_path):
     grant = client.request(gpu=1, node=node)
-    os.environ["XDG_STATE_HOME"], own_state = str(tmp_path), os.environ["XDG_STATE_HOME"]
+    own_state = os.environ["XDG_STATE_HOME"]
+    os.environ["XDG_STATE_HOME"] = str(tmp_path)
     with Client(live.kafka, live.prefix) as stranger, pytest.raises(InvalidError) as refusal:
         stranger.release(grant.request_id, grant.token)
     assert refusal.value.reason == "wrong_secret"

@@ -67,6 +67,8 @@ def describe_answer(answer: "Answer") -> list[str]:
             return [f"renewed {name} for {answer.ttl_s:g} s"]
         case Explained(fits=True):
             return ["would start now", *map(_slot, answer.slots)]
+        case Explained(reason="unfinished"):
+            return [f"it is not known whether it would start now (unfinished): {answer.detail}"]
         case Explained():
             return [
                 f"would not start now ({answer.reason}): {answer.detail}",

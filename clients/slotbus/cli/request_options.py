@@ -93,6 +93,10 @@ _Ttl = Annotated[float | None, duration_option("--ttl", "Between renewals (defau
 _Wait = Annotated[
     float | None, duration_option("--wait", "In the queue (default 5m; 0: now or never).", _WHEN)
 ]
+_Lapse = Annotated[
+    float | None,
+    duration_option("--lapse", "In the queue after this dies (default 12s; 0: no limit).", _WHEN),
+]
 _MaxRuntime = Annotated[float | None, duration_option("--max-runtime", "Then it ends.", _WHEN)]
 _Preemptible = Annotated[
     bool, _option(_WHEN, "--preemptible", None, "May be ended for more urgent work.")
@@ -123,6 +127,7 @@ def _terms(
     gpu_resources: _GpuResources = False,
     ttl_s: _Ttl = None,
     wait_s: _Wait = None,
+    lapse_s: _Lapse = None,
     max_runtime_s: _MaxRuntime = None,
     preemptible: _Preemptible = False,
     request_id: _Id = None,

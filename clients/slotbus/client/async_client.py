@@ -2,19 +2,20 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator, Mapping
 from typing import NoReturn, Self, TypedDict, Unpack
 
 from slotbus.bus import Bus, BusSettings
 from slotbus.client.channel import Channel
-from slotbus.client.errors import InvalidError, NoAnswerError
+from slotbus.client.errors import InvalidError, NoAnswerError, NotGrantedError
 from slotbus.client.identity import ClientSettings, Identity
 from slotbus.client.lease import AsyncLease
 from slotbus.client.renewer import LeaseRenewer
 from slotbus.client.residence import move_in
 from slotbus.client.slot_table import Node, Totals, read_nodes, totals_of
 from slotbus.client.terms import Terms, build, request_fields
-from slotbus.client.tracker import OnQueued, RequestTracker, State
+from slotbus.client.tracker import DEFAULT_LAPSE_S, OnQueued, RequestTracker, State
 from slotbus.messages import (
     Answer,
     Configure,
@@ -42,6 +43,8 @@ from slotbus.runtime.errors import SlotbusError
 DEFAULT_TIMEOUT_S = 120.0
 # Long enough for a withdrawal to reach Kafka, where it waits for the next allocator.
 _UNANSWERED_FAREWELL_S = 0.3
+
+log = logging.getLogger("slotbus.client")
 
 
 class Quota(TypedDict, total=False):
@@ -126,38 +129,29 @@ class AsyncClient:
             prefix = self.settings.prefix
             return await move_in(prefix, terms, lambda t: self.acquire(on_queued=on_queued, **t))
         channel = await self._connected()
-        renewer = LeaseRenewer(channel, self._request(channel, terms), self._renewers)
-        try:
-            grant = await renewer.acquire(on_queued, is_new=terms.get("request_id") is None)
-        except InvalidError:
-            renewer.drop()
-            raise
-        except BaseException:
-            renewer.release()
-            raise
-        return AsyncLease(renewer, grant)
+        while True:
+            tracker = self._tracker(channel, terms, lapses=True)
+            try:
+                return await self._acquire_once(channel, tracker, on_queued)
+            except NotGrantedError:
+                if (rest := _rest_of_wait(tracker, terms)) is None:
+                    raise
+                terms = rest
 
     async def request(
         self, *, wait: bool = True, on_queued: OnQueued | None = None, **terms: Unpack[Terms]
     ) -> State:
-        """Ask, and leave renewing to the caller. With `wait=False` the answer may be `queued`."""
+        """Ask, and leave renewing to the caller.
+
+        With `wait=False` the answer may be `queued`, and the request outlives this process.
+        """
         channel = await self._connected()
-        tracker = RequestTracker(channel, self._request(channel, terms))
-        request_id = tracker.request.request_id
-        is_new = terms.get("request_id") is None
-        channel.watch(request_id, tracker.hear)
-        try:
-            return await (tracker.settle(on_queued) if wait else tracker.ask())
-        except InvalidError:
-            raise
-        except BaseException as error:
-            # Before its first answer, a caller's own id may name a lease that is already in use.
-            is_ours = is_new or tracker.state is not None
-            if is_new or not isinstance(error, NoAnswerError):
-                channel.run_errand(tracker.take_back(also_if_granted=is_ours))
-            raise
-        finally:
-            channel.unwatch(request_id, tracker.hear)
+        while True:
+            tracker = self._tracker(channel, terms, lapses=wait)
+            state = await _request_once(channel, tracker, wait, on_queued)
+            if (rest := _rest_of_wait(tracker, terms)) is None:
+                return state
+            terms = rest
 
     async def dry_run(self, **terms: Unpack[Terms]) -> Explained:
         """Where the request would start now, or why it would not. Changes nothing."""
@@ -226,6 +220,28 @@ class AsyncClient:
             raise SlotbusError("the client is closed")
         return self._channel
 
+    async def _acquire_once(
+        self, channel: Channel, tracker: RequestTracker, on_queued: OnQueued | None
+    ) -> AsyncLease:
+        renewer = LeaseRenewer(channel, tracker, self._renewers)
+        try:
+            grant = await renewer.acquire(on_queued)
+        except InvalidError:
+            renewer.drop()
+            raise
+        except BaseException:
+            renewer.release()
+            raise
+        return AsyncLease(renewer, grant)
+
+    def _tracker(self, channel: Channel, terms: Terms, *, lapses: bool) -> RequestTracker:
+        return RequestTracker(
+            channel,
+            self._request(channel, terms),
+            is_new=terms.get("request_id") is None,
+            lapses=lapses and terms.get("lapse_s") is None,
+        )
+
     def _request(self, channel: Channel, terms: Terms, **more: object) -> Request:
         identity = self._identity
         fields = request_fields(terms)
@@ -258,6 +274,42 @@ class AsyncClient:
         channel = await self._connected()
         probe = Request(request_id=channel.new_id("clock"), profile=ResourceProfile(), dry_run=True)
         return (await channel.writer.send(topics.REQUESTS, probe.encode())).time_ms
+
+
+async def _request_once(
+    channel: Channel, tracker: RequestTracker, wait: bool, on_queued: OnQueued | None
+) -> State:
+    request_id = tracker.request.request_id
+    channel.watch(request_id, tracker.hear)
+    try:
+        await (tracker.settle(on_queued) if wait else tracker.first_answer())
+        return await tracker.confirm_if_lapsing()
+    except InvalidError:
+        raise
+    except BaseException as error:
+        # Before its first answer, a caller's own id may name a lease that is already in use.
+        is_ours = tracker.is_new or tracker.state is not None
+        if tracker.is_new or not isinstance(error, NoAnswerError):
+            channel.run_errand(tracker.take_back(also_if_granted=is_ours))
+        raise
+    finally:
+        channel.unwatch(request_id, tracker.hear)
+
+
+def _rest_of_wait(tracker: RequestTracker, terms: Terms) -> Terms | None:
+    """What to ask for under a new id, if the request lapsed while we were suspended or cut off.
+
+    None if it ended otherwise, its time is up, or the caller chose the id.
+    """
+    wait_s = tracker.wait_left_s
+    if not (tracker.was_dropped and tracker.is_new and wait_s > 0):
+        return None
+    request_id = tracker.request.request_id
+    log.warning("%s lapsed, as the pool did not hear from this process; asking again", request_id)
+    rest: Terms = {**terms, "wait_s": wait_s}
+    if 0 < (terms.get("lapse_s") or 0) < DEFAULT_LAPSE_S:
+        rest["lapse_s"] = DEFAULT_LAPSE_S  # a shorter one than we can keep would lapse without end
+    return rest
 
 
 def _device(device: str | int | None) -> str | None:

@@ -41,6 +41,7 @@ class Channel:
         self.timeout_s = timeout_s
         self.loop = asyncio.get_running_loop()
         self.writer = bus.writer()
+        self.waiting = 0  # requests whose callers wait for them to leave the queue
         self._partitions = bus.partition_counts[topics.MATCHES]
         self._home = secrets.randbelow(self._partitions)
         self._nonces = itertools.count(secrets.randbits(52))

@@ -16,11 +16,18 @@ class BaseLease:
     """What `Lease` and `AsyncLease` share. None of it blocks."""
 
     def __init__(self, renewer: LeaseRenewer, grant: Granted) -> None:
-        self.grant = grant
+        self._first_grant = grant
         self.request_id: str = grant.request_id
         self.token: int = grant.token
-        self.slots: list[GrantedSlot] = grant.slots
         self._renewer = renewer
+
+    @property
+    def grant(self) -> Granted:
+        return self._renewer.grant or self._first_grant
+
+    @property
+    def slots(self) -> list[GrantedSlot]:
+        return self.grant.slots
 
     @property
     def node(self) -> str:
@@ -54,13 +61,18 @@ class BaseLease:
     def notices(self) -> tuple[Notice, ...]:
         return self._renewer.notices
 
+    @property
+    def eviction(self) -> Notice | None:
+        """The notice to leave that is in force. Uncordoning a drained node withdraws it."""
+        return self._renewer.eviction
+
     def check(self) -> None:
         """Raise LeaseLostError if the lease is lost."""
         if ending := self._renewer.ending:
             raise LeaseLostError(ending)
 
     def on_change(self, callback: Callable[[Self], None]) -> None:
-        """Call this on the client's loop at each notice, loss, silence or recovery."""
+        """Call this on the client's loop at each notice, loss, silence, recovery or rename."""
         self._renewer.on_change = lambda: callback(self)
         if self.notices or self.state != "held":
             callback(self)

@@ -1,4 +1,7 @@
-"""Keeping a lease alive: timers, not a task, so that thousands of leases cost little."""
+"""Renews one lease every third of its TTL, and notes what the allocator says of it.
+
+It uses timers, not a task, so that thousands of leases cost little.
+"""
 
 import asyncio
 import logging
@@ -18,13 +21,13 @@ from slotbus.messages import (
     Rejected,
     Renew,
     Renewed,
-    Request,
 )
 
 LeaseState = Literal["held", "unconfirmed", "lost", "released"]
 
 _RENEWALS_PER_TTL = 3
 _NOTICES_KEPT = 100
+_ABOUT_EVICTION = ("preempting", "draining", "revoking", "reprieved")
 # The allocator knows no lease with this id, token and secret.
 _DISOWNED = ("unknown_request", "stale_token", "wrong_secret", "not_granted")
 
@@ -43,8 +46,11 @@ class Resident(Protocol):
 class LeaseRenewer:
     """Lives on the client's loop. Other threads may read its fields."""
 
-    def __init__(self, channel: Channel, request: Request, renewers: set["LeaseRenewer"]) -> None:
-        self.request = request
+    def __init__(
+        self, channel: Channel, tracker: RequestTracker, renewers: set["LeaseRenewer"]
+    ) -> None:
+        self.request = tracker.request
+        self.grant: Granted | None = None  # the latest: a node can be renamed under a lease
         self.notices: tuple[Notice, ...] = ()
         self.ending: Ended | Rejected | Error | None = None
         self.on_change: Callable[[], None] | None = None
@@ -52,10 +58,11 @@ class LeaseRenewer:
         self.over = asyncio.Event()
         self._channel = channel
         self._renewers = renewers
-        self._tracker = RequestTracker(channel, request)
+        self._tracker = tracker
         self._confirmed_at = time.monotonic()
         self._timers: list[asyncio.TimerHandle] = []
         self._renewal: asyncio.Future[Answer] | None = None
+        self._question: asyncio.Future[Answer] | None = None
         self._release: asyncio.Task[None] | None = None
         self._is_holding = self._is_warned = False
 
@@ -68,21 +75,27 @@ class LeaseRenewer:
         is_overdue = time.monotonic() - self._confirmed_at > self.request.ttl_s
         return "unconfirmed" if is_overdue else "held"
 
-    async def acquire(self, on_queued: OnQueued | None, *, is_new: bool) -> Granted:
+    @property
+    def eviction(self) -> Notice | None:
+        last = next((n for n in reversed(self.notices) if n.reason in _ABOUT_EVICTION), None)
+        return None if last is None or last.reason == "reprieved" else last
+
+    async def acquire(self, on_queued: OnQueued | None) -> Granted:
+        tracker = self._tracker
         self._renewers.add(self)
         self._channel.watch(self.request.request_id, self._hear)
-        grant = await self._tracker.settle(on_queued)
+        await tracker.settle(on_queued)
+        # After a wait it is not known when the TTL began, and the lease may be about to lapse.
+        if tracker.may_have_waited or time.monotonic() >= self._renew_at():
+            await tracker.confirm()
+        self._confirmed_at = tracker.confirmed_at
+        grant = await tracker.settle()
         if not isinstance(grant, Granted):
             raise NotGrantedError(grant)
-        renew = Renew(request_id=grant.request_id, token=grant.token, secret=self.request.secret)
-        # After a wait, or for an id that was sent before, it is not known when the TTL began.
-        if not is_new or time.monotonic() >= self._renew_at():
-            self._confirmed_at = time.monotonic()
-            await self._channel.ask(renew)
-        if isinstance(self._tracker.state, Ended | Rejected):
-            raise NotGrantedError(self._tracker.state)
+        self.grant = grant
         self._is_holding = not self.over.is_set()
-        self._schedule(renew)
+        secret = self.request.secret
+        self._schedule(Renew(request_id=grant.request_id, token=grant.token, secret=secret))
         return grant
 
     def release(self) -> asyncio.Task[None] | None:
@@ -108,8 +121,22 @@ class LeaseRenewer:
         self._tracker.hear(answer)
         if isinstance(answer, Notice):
             self._note(answer)
+            if answer.reason == "node_back" and self._is_holding:
+                self._ask_where()
         elif self._is_holding and isinstance(self._tracker.state, Ended | Rejected):
             self._lose(self._tracker.state)
+        elif self._is_holding and isinstance(answer, Granted):
+            self._note_grant(answer)
+
+    def _ask_where(self) -> None:
+        """The node may be back under another name, which the answer to the request then has."""
+        if self._question is None or self._question.done():
+            self._question = self._channel.post(self.request)
+
+    def _note_grant(self, grant: Granted) -> None:
+        if self.grant and grant.token == self.grant.token and grant.slots != self.grant.slots:
+            self.grant = grant
+            self._tell()
 
     def _note(self, notice: Notice) -> None:
         notice = notice.model_copy(update={"nonce": None})
@@ -167,8 +194,8 @@ class LeaseRenewer:
     def _stop(self) -> None:
         self._is_holding = False
         self._cancel_timers()
-        if self._renewal:
-            self._renewal.cancel()
+        for unanswered in filter(None, (self._renewal, self._question)):
+            unanswered.cancel()
         self._channel.unwatch(self.request.request_id, self._hear)
         self._renewers.discard(self)
         self.over.set()

@@ -13,7 +13,7 @@ _AMOUNTS = ("cpu", GPU, *SIZE_FIELDS)
 
 
 class Terms(TypedDict, total=False):
-    """What a request asks for. None is the same as leaving a field out."""
+    """What a request asks for. None is the same as leaving a field out; `lapse_s=0` is never."""
 
     gpu: Amount | Resource | None
     cpu: Amount | None
@@ -33,6 +33,7 @@ class Terms(TypedDict, total=False):
     gpu_resources: bool | None
     ttl_s: float | None
     wait_s: float | None
+    lapse_s: float | None
     max_runtime_s: float | None
     priority: int | None
     tenant: str | None
@@ -46,6 +47,8 @@ class Terms(TypedDict, total=False):
 def request_fields(terms: Terms) -> dict[str, Any]:
     """The terms as fields of a `Request`, with the amounts gathered into its profile."""
     fields: dict[str, Any] = {name: value for name, value in terms.items() if value is not None}
+    if fields.get("lapse_s") == 0:
+        del fields["lapse_s"]
     amounts = {name: fields.pop(name) for name in _AMOUNTS if name in fields}
     for name, amount in fields.pop("resources", {}).items():
         if name in amounts:

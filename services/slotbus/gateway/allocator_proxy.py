@@ -1,4 +1,8 @@
-"""Asking the allocator for callers that have no Kafka client."""
+"""Asks the allocator on behalf of HTTP callers, who have no Kafka client.
+
+A queued request outlives the call, since its caller may come back for it. It lapses only if the
+caller gives `lapse_s`, or holds the call for the whole wait.
+"""
 
 import asyncio
 import contextlib
@@ -20,19 +24,28 @@ class AllocatorProxy:
         self._timeout_s = timeout_s
         self._channel: Channel | None = None
 
-    async def request(self, request: Request, hold_s: float) -> Answer:
-        """If it is queued, wait up to `hold_s` for it to leave the queue."""
+    async def request(self, request: Request, hold_s: float, *, is_new: bool) -> Answer:
+        """If it is queued, wait up to `hold_s` for it to leave the queue.
+
+        `is_new` says that the gateway made the id. Nobody else knows it before the answer, so a
+        call that is cancelled while the request waits withdraws it.
+        """
         channel = await self._connected()
         if request.dry_run:
             return await channel.ask(request)
-        tracker = RequestTracker(channel, request)
+        lapses = 0 < request.wait_s <= hold_s
+        tracker = RequestTracker(channel, request, is_new=is_new, lapses=lapses)
         channel.watch(request.request_id, tracker.hear)
         try:
-            state = await tracker.ask()
-            if isinstance(state, Queued) and hold_s:
+            await asyncio.wait_for(tracker.first_answer(), self._timeout_s)
+            if isinstance(tracker.state, Queued) and hold_s:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(tracker.settle(None), hold_s)
-            return tracker.state or state
+                    await asyncio.wait_for(tracker.settle(), hold_s)
+            return await asyncio.wait_for(tracker.confirm_if_lapsing(), self._timeout_s)
+        except asyncio.CancelledError:
+            if is_new and isinstance(tracker.state, Queued):
+                channel.run_errand(tracker.take_back())
+            raise
         finally:
             channel.unwatch(request.request_id, tracker.hear)
 

@@ -1,5 +1,6 @@
 """Request, renew and release: the wire's messages and answers, as JSON."""
 
+import asyncio
 import json
 import secrets
 from collections.abc import Awaitable
@@ -7,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import fastapi
 from fastapi import APIRouter, Query
+from starlette.requests import ClientDisconnect
 
 from slotbus.client import InvalidError
 from slotbus.gateway.allocator_proxy import AllocatorProxy
@@ -54,11 +56,15 @@ def write_router(proxy: AllocatorProxy) -> APIRouter:
     async def request(http: fastapi.Request, hold_s: Hold = 0) -> Json:
         """Ask for a lease. The answer carries the `secret` that each later call for it needs."""
         body = await _read_body(http)
+        is_new = body.get("request_id") is None
         for name, made_up in (("request_id", f"h-{secrets.token_hex(8)}"), ("secret", _secret())):
             if body.get(name) is None:
                 body[name] = made_up
         message = _message(Request, body)
-        return await _relay(message, proxy.request(message, hold_s), secret=message.secret)
+        answering = proxy.request(message, hold_s, is_new=is_new)
+        if hold_s:
+            answering = _while_connected(http, answering)
+        return await _relay(message, answering, secret=message.secret)
 
     @router.post(
         "/renew",
@@ -80,6 +86,21 @@ def write_router(proxy: AllocatorProxy) -> APIRouter:
         return await _relay(message, proxy.about_lease(message))
 
     return router
+
+
+async def _while_connected(http: fastapi.Request, answering: Awaitable[Answer]) -> Answer:
+    """Cancels `answering` if the caller hangs up, so that its request is not kept waiting."""
+    answer = asyncio.ensure_future(answering)
+    # The body has been read, so the next message is the disconnection.
+    hang_up = asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        if not answer.done():
+            raise ClientDisconnect
+        return answer.result()
+    finally:
+        answer.cancel()
+        hang_up.cancel()
 
 
 def _secret() -> str:
