@@ -255,6 +255,12 @@ def process_that_was_never_attached(s):
     s.node.update(slots=[report])
 
 
+def process_started_before_its_node_was_told(s):
+    s.write(grant := s.grant(), s.attach(grant))
+    report = {"request_id": grant["id"], "token": grant["seq"], "slot": 0, "state": "running"}
+    s.node.update(slots=[report], applied=grant["seq"])
+
+
 def expiry_of_a_running_job(s):
     grant = s.grant(terms={"ttl_s": 0.001})
     s.write(grant, s.attach(grant), s.end(grant, "expired"))
@@ -377,7 +383,11 @@ FAULTS = {
     (4, "stale_token"): [renewal_with_a_stale_token],
     (5, "early_free"): [free_before_the_node_heard_of_the_ending, free_while_the_job_runs],
     (5, "no_cause"): [free_with_no_heartbeat_or_order],
-    (5, "unattached_process"): [process_that_was_never_attached, job_sent_to_the_old_name],
+    (5, "unattached_process"): [
+        process_that_was_never_attached,
+        process_started_before_its_node_was_told,
+        job_sent_to_the_old_name,
+    ],
     (5, "false_rename"): [rename_that_no_heartbeat_asked_for, rename_to_another_machine],
     (6, "attached_expired"): [
         expiry_of_a_running_job,
@@ -428,6 +438,14 @@ def test_a_job_is_followed_to_its_machines_new_name_and_to_its_end(scene):
     scene.write(scene.free(grant, scene.seq, new.name), scene.grant_card(new))
     assert scene.new_findings() == set()
     assert scene.report.checked["renames"] == 1
+
+
+def test_a_job_that_a_reporter_found_again_with_no_state_is_attached(scene):
+    node = scene.report_machine()
+    scene.write(grant := scene.grant_card(node), scene.attach(grant, node.heartbeat.reporter))
+    report = {"request_id": grant["id"], "token": grant["seq"], "slot": 0, "state": "running"}
+    node.update(slots=[report], applied=0, incarnation="after the loss")
+    assert scene.new_findings() == set()
 
 
 def test_logical_gpus_with_one_id_on_two_nodes_are_two_cards(scene):

@@ -29,6 +29,7 @@ class HeartbeatCheck:
         # By former name and new name: when each reporter first listed the one under the other.
         self._renamings: defaultdict[tuple[str, str], dict[str, float]] = defaultdict(dict)
         self._proven: set[int] = set()  # places in `replay.exit_claims`
+        self._rightly_started: set[SlotId] = set()
         self._violating: set[SlotId] = set()
         # By node and reporter, the claims still unproven; those whose `applied` is lowest last.
         self._claims: defaultdict[tuple[str, str], list[tuple[int, SlotId, int]]]
@@ -165,8 +166,11 @@ class HeartbeatCheck:
         attached = self._replay.attached.get(key)
         if attached is None and token <= self._replay.first_seq:
             return
+        # A reporter that has lost its state finds its jobs again, and has then applied nothing.
+        if attached is not None and (applied >= attached.seq or applied == 0):
+            self._rightly_started.add(key)
         what = f"{heartbeat.node} runs slot {slot} of token {token}"
-        if attached is None or applied < attached.seq:
+        if attached is None or key not in self._rightly_started:
             self._report.violate(5, "unattached_process", f"{what}, which it had not seen attached")
         elif applied >= attached.freed_seq and not attached.is_forgotten:
             self._report.violate(5, "early_free", f"{what}, which the ledger has freed")
