@@ -52,6 +52,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The slowest 1% of grants take over a second."
+      - alert: SlotbusKeepsFailing
+        expr: rate(slotbus_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps failing at {{ $labels.activity }}. Report the traceback in its log."
       - alert: SlotbusInputsLost
         expr: sum by (pool) (increase(slotbus_lost_inputs_total[15m])) > 0
         labels: {severity: critical}
@@ -82,6 +88,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Two reporters use one node name. `slotbus nodes` shows which."
+      - alert: SlotbusWithheld
+        expr: max by (pool, node) (slotbus_pool_node_problem{problem=~".*withheld"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }}, or a card of it, is kept from grants. `slotbus nodes` says why."
       - alert: SlotbusReporterRefusesJobs
         expr: slotbus_reporter_taking_jobs == 0
         for: 5m

@@ -119,6 +119,32 @@ def test_a_holder_hears_the_notice_and_then_the_loss(client, node):
     assert states == ["held", "lost"]
 
 
+def test_uncordoning_a_drained_node_withdraws_the_notice_to_leave(client, node):
+    evictions = []
+    with client.lease(gpu=1, node=node) as lease:
+        lease.on_change(lambda changed: evictions.append(changed.eviction))
+        client.drain(node, grace_s=3600)
+        client.uncordon(node)
+        wait_for(lambda: len(evictions) == 2, "both notices")
+        assert (evictions[0].reason, evictions[1]) == ("draining", None)
+        assert [notice.reason for notice in lease.notices] == ["draining", "reprieved"]
+        assert lease.state == "held"
+
+
+def test_a_lease_follows_its_node_to_a_new_name(live, client, node):
+    old = live.nodes[node]
+    new_name = new_id("renamed")
+    with client.lease(gpu=1, node=node) as lease:
+        cards = lease.devices
+        old.stop(leaving=True)
+        wait_for(lambda: lease.notices, "the notice that the node is gone")
+        inventory = old.inventory.model_copy(update={"former_names": [node]})
+        renamed = live.add_node(new_name, inventory, reporter=old.heartbeat.reporter)
+        wait_for(lambda: lease.node == new_name, "the new name")
+        assert (lease.state, lease.devices) == ("held", cards)
+    renamed.stop(leaving=True)
+
+
 def test_a_grant_after_a_wait_longer_than_its_ttl_starts_confirmed(live, client, node):
     live.wire.request({"gpu": 2}, node=node, ttl_s=2.5)
     with client.lease(gpu=1, node=node, ttl_s=2) as lease:

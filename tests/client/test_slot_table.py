@@ -55,7 +55,7 @@ def test_the_highest_version_wins_a_null_removes_and_junk_is_passed_over(pool, r
     assert [(node.node, node.total.cpu) for node in reader.nodes()] == [("kept", 7)]
 
 
-def test_l5_staleness_goes_by_the_brokers_clock(pool, reader, monkeypatch):
+def test_staleness_goes_by_the_brokers_clock(pool, reader, monkeypatch):
     write_progress(pool, 0, now_ms())
     write_progress(pool, 1, now_ms() - 31_000)
     write_row(pool, "fresh", partition=0)

@@ -46,3 +46,18 @@ tests:
         exp_alerts:
           - exp_labels: {pool: p, model: T4, severity: info}
             exp_annotations: {summary: Leased T4 cards do nothing while requests wait.}
+
+  - name: a failure that repeats is reported, and a single one is not
+    interval: 1m
+    input_series:
+      - series: slotbus_failures_total{instance="a", activity="updating a row"}
+        values: 0+3x30
+      - series: slotbus_failures_total{instance="b", activity="updating a row"}
+        values: 0x10 1x20
+    alert_rule_test:
+      - eval_time: 14m
+        alertname: SlotbusKeepsFailing
+        exp_alerts:
+          - exp_labels: {instance: a, activity: updating a row, severity: warning}
+            exp_annotations:
+              summary: a keeps failing at updating a row. Report the traceback in its log.

@@ -8,6 +8,7 @@ import httpx
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from slotbus.runtime.vitals import PROBES
 from tests.deploy.programs import DEPLOY, ROOT, run
 from tests.gateway.serving import Gateway
 from tests.support import inventory, wait_for
@@ -57,6 +58,7 @@ def test_running_services_export_every_metric_that_is_named(pool):
         urls.append(f"http://127.0.0.1:{port}")
     pool.add_node("quiet", gpu=1).stop()
     pool.add_node("n1", inventory("n1", gpu=1), usage={"GPU-n1-0": {"utilization": 50}})
+    pool.add_node("full", refusal="no space left", wait=False)
     pool.wire.command("quota", tenant="vision", limit={"gpu": 1})
     assert pool.wire.request({"gpu": 1}, node="n1", tenant="vision")["type"] == "granted"
 
@@ -64,7 +66,8 @@ def test_running_services_export_every_metric_that_is_named(pool):
     texts = [*alert_queries(), *grafana_queries(), *documented]
     named = {found for text in texts for found in SELECTOR.findall(text)}
     assert len(named) > 30
-    missing = set(named)
+    # It has no sample until something fails, as in tests/gateway/test_failures.py.
+    missing = named - {("slotbus_failures_total", "")}
 
     def is_all_exported():
         scraped = [client.get(f"{url}/metrics").text for url in urls]
@@ -85,4 +88,5 @@ def test_running_services_export_every_metric_that_is_named(pool):
         finally:
             assert missing == set()
         for url in urls:
-            assert [client.get(url + path).text for path in ("/healthz", "/readyz")] == ["ok\n"] * 2
+            assert [client.get(url + path).text for path in PROBES] == ["ok\n"] * 3
+            assert "# TYPE slotbus_failures_total counter" in client.get(f"{url}/metrics").text

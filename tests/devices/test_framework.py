@@ -112,7 +112,7 @@ def test_a_driver_that_raises_leaves_its_devices_unknown_and_others_alone(driver
         assert "no bus" in monitor.snapshot().inventory.problems[0]
 
 
-def test_d5_a_stuck_call_is_never_joined_by_a_second(driver):
+def test_a_stuck_call_is_never_joined_by_a_second(driver):
     released = threading.Event()
     driver.answer = boards("a")
     with monitoring(discovery_timeout_s=0.3, **STEERED) as monitor:
@@ -131,7 +131,7 @@ def test_one_impossible_device_does_not_take_the_others_with_it(driver):
     assert (found.total.extended, len(found.problems)) == ({"fpga": 1}, 2)
 
 
-def test_d8_idle_time_runs_only_while_utilisation_is_known_to_be_zero(driver):
+def test_idle_time_runs_only_while_utilisation_is_known_to_be_zero(driver):
     driver.answer = lambda: [
         ExternalResourceInfo(id=name, utilization=value)
         for name, value in (("idle", 0), ("busy", 50), ("unknown", None))

@@ -32,7 +32,7 @@ def kernel_files(root, nvml, minors):
     return "--driver-param", f"gpu.root={root}"
 
 
-def test_p4_identity_files_and_usage_follow_the_card_and_not_its_minor(tmp_path):
+def test_identity_files_and_usage_follow_the_card_and_not_its_minor(tmp_path):
     cards = [Card(minor=minor, numa=index // 2) for index, minor in enumerate((2, 3, 0, 1))]
     nvml = StandInNvml(tmp_path, cards)
     nvml.change(0, utilization=97, processes={os.getpid(): GIB})
@@ -65,7 +65,7 @@ def test_links_are_direct_through_a_switch_or_over_pcie(tmp_path):
     assert links[4] == ["SYS", "SYS", "SYS", "NV18"]
 
 
-def test_d2_a_slice_needs_its_cards_file_and_its_own_capabilities(tmp_path):
+def test_a_slice_needs_its_cards_file_and_its_own_capabilities(tmp_path):
     nvml = StandInNvml(
         tmp_path, [Card(minor=1, slices=(Slice(), None, Slice("3g.40gb", 40 * GIB)))]
     )
@@ -126,7 +126,7 @@ def test_logical_devices_can_be_asked_for_beside_a_working_driver(tmp_path):
     assert column(devices, "api") == [None, "cuda", "cuda"]
 
 
-def test_d5_a_mismatch_at_the_start_gives_no_logical_devices(tmp_path):
+def test_a_mismatch_at_the_start_gives_no_logical_devices(tmp_path):
     nvml = StandInNvml(tmp_path, [Card(), Card()])
     nvml.fail(VERSION_MISMATCH)
     options = ("--gpu-count", 2, "--json", *kernel_files(tmp_path, nvml, (1, 0)))
@@ -138,7 +138,7 @@ def test_d5_a_mismatch_at_the_start_gives_no_logical_devices(tmp_path):
     assert column(devices, "files") == [[[195, 1]], [[195, 0]]]
 
 
-def test_d5_a_call_that_hangs_does_not_keep_discover_from_exiting(tmp_path):
+def test_a_call_that_hangs_does_not_keep_discover_from_exiting(tmp_path):
     nvml = StandInNvml(tmp_path, [Card()])
     nvml.hang()
     done = run_discover(env=nvml.env | {"SLOTBUS_DISCOVERY_TIMEOUT_S": 0.2}, check=False)
@@ -147,7 +147,7 @@ def test_d5_a_call_that_hangs_does_not_keep_discover_from_exiting(tmp_path):
 
 
 @pytest.mark.parametrize(("mask", "slices"), [("0", [0, 1]), (StandInNvml.uuid(0, 1), [1])])
-def test_p7_a_mask_names_a_mig_card_or_one_slice(tmp_path, mask, slices):
+def test_a_mask_names_a_mig_card_or_one_slice(tmp_path, mask, slices):
     nvml = StandInNvml(tmp_path, [Card(slices=(Slice(), Slice())), Card()])
     devices = discover(env=nvml.env | {"CUDA_VISIBLE_DEVICES": mask})["devices"]
     assert column(devices, "id") == [nvml.uuid(0, one) for one in slices]

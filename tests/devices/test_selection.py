@@ -24,7 +24,7 @@ def indexes(inventory):
         ("GPU-5a,1", [1, 5]),
     ],
 )
-def test_p7_no_card_outside_the_mask_is_offered(tmp_path, monkeypatch, mask, offered):
+def test_no_card_outside_the_mask_is_offered(tmp_path, monkeypatch, mask, offered):
     if mask is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
     found = node(**saved_cards(tmp_path, 8))
@@ -35,7 +35,7 @@ def test_p7_no_card_outside_the_mask_is_offered(tmp_path, monkeypatch, mask, off
 
 
 @pytest.mark.parametrize(("mask", "offered"), [("4,5,6,7", [4, 5, 6]), ("5", [5]), ("", [])])
-def test_p7_logical_devices_keep_to_the_mask_too(monkeypatch, mask, offered):
+def test_logical_devices_keep_to_the_mask_too(monkeypatch, mask, offered):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
     found = node(gpu_count=3)
     assert indexes(found) == offered

@@ -157,7 +157,7 @@ def test_the_opencl_example_runs_a_kernel_while_free_cpu_falls(core, start):
     assert machine.ask({"gcompute_units": 1})["type"] == "rejected"
 
 
-def test_d1_d2_unknown_memory_and_mig_slices_are_granted_but_no_parent(with_cards):
+def test_unknown_memory_and_mig_slices_are_granted_but_no_parent(with_cards):
     sliced = Card(slices=(Slice(), None, Slice("3g.40gb", 40 * GIB)))
     machine, nvml = with_cards(sliced, Card(slices=()), Card(model="NVIDIA GB10", memory=None))
     row = machine.wait_states("unavailable", "ok", "ok", "unavailable", "ok")
@@ -177,7 +177,7 @@ def test_d1_d2_unknown_memory_and_mig_slices_are_granted_but_no_parent(with_card
     assert machine.wait_states("ok", "unavailable", "ok")["total"]["gpu"] == 2
 
 
-def test_d3_a_lost_card_shows_and_its_holder_is_told(core, with_cards):
+def test_a_lost_card_shows_and_its_holder_is_told(core, with_cards):
     peers = [tuple(peer for peer in range(4) if peer != index) for index in range(4)]
     machine, nvml = with_cards(*(Card(nvlinks=links) for links in peers))
     holder = machine.take({"gpu": 1}, constraints=["gpu.index=3"])
@@ -192,7 +192,7 @@ def test_d3_a_lost_card_shows_and_its_holder_is_told(core, with_cards):
     assert machine.ask({"gpu": 1})["type"] == "rejected"
 
 
-def test_d4_only_a_hardware_xid_removes_a_card_and_it_recovers(core, with_cards):
+def test_only_a_hardware_xid_removes_a_card_and_it_recovers(core, with_cards):
     machine, nvml = with_cards(Card(), Card())
     nvml.xid(0, 31)
     row = machine.wait_usage(nvml.uuid(0), lambda usage: usage.get("events"), "the record")
@@ -208,7 +208,7 @@ def test_d4_only_a_hardware_xid_removes_a_card_and_it_recovers(core, with_cards)
     assert len(ids(machine.take({"gpu": 2}))) == 2
 
 
-def test_d5_a_hanging_or_mismatched_driver_stops_only_new_gpu_grants(core, with_cards):
+def test_a_hanging_or_mismatched_driver_stops_only_new_gpu_grants(core, with_cards):
     machine, nvml = with_cards(Card(), Card(), SLOTBUS_DISCOVERY_TIMEOUT_S=1)
     holder = machine.take({"gpu": 1})
     renewal = {"type": "renew", "request_id": holder["request_id"], "token": holder["token"]}
@@ -239,7 +239,7 @@ def test_d5_a_hanging_or_mismatched_driver_stops_only_new_gpu_grants(core, with_
     machine.wait_states("unknown", "unknown")  # the fixture checks that it still exits
 
 
-def test_d6_outsiders_are_avoided_and_named_but_a_leases_own_memory_is_not(core, with_cards):
+def test_outsiders_are_avoided_and_named_but_a_leases_own_memory_is_not(core, with_cards):
     outsider = psutil.Process()
     machine, nvml = with_cards(
         Card(processes={outsider.pid: 40 * GIB}), Card(graphics={outsider.ppid(): 22 * MIB})
@@ -270,7 +270,7 @@ def test_d6_outsiders_are_avoided_and_named_but_a_leases_own_memory_is_not(core,
     job.terminate()
 
 
-def test_p7_a_reporter_under_a_mask_grants_only_those_cards(with_cards):
+def test_a_reporter_under_a_mask_grants_only_those_cards(with_cards):
     machine, nvml = with_cards(*[Card()] * 8, CUDA_VISIBLE_DEVICES="4,5,6")
     assert sorted(ids(machine.take({"gpu": 3}))) == [nvml.uuid(index) for index in (4, 5, 6)]
     (note,) = [one for one in machine.row()["inventory"]["problems"] if "left out" in one]

@@ -73,7 +73,7 @@ def test_four_mig_slices_and_no_grantable_parent():
     assert (found["total"]["gpu"], found["attributes"]["gpu.mig"]) == (4, "1g.20gb")
 
 
-def test_d1_a_card_with_every_field_missing():
+def test_a_card_with_every_field_missing():
     found = discover("--nvidia-smi-xml", recorded("nvidia-smi-375-missing-tags.xml"))
     assert fields(found["devices"], "index", "uuid", "minor", "model", "memory", "state") == [
         (0, None, None, None, None, "ok")
@@ -130,7 +130,7 @@ def test_a_topology_with_network_cards_and_terminal_codes(tmp_path, text):
     "excuse",
     ["N/A", "[N/A]", "Insufficient Permissions", "Requested functionality has been deprecated", ""],
 )
-def test_d1_words_for_a_number_are_unknown_and_never_zero(tmp_path, excuse):
+def test_words_for_a_number_are_unknown_and_never_zero(tmp_path, excuse):
     card = (
         f"<uuid>GPU-1</uuid><minor_number>{excuse}</minor_number>"
         f"<fb_memory_usage><total>{excuse}</total><used>{excuse}</used></fb_memory_usage>"

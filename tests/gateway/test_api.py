@@ -1,7 +1,9 @@
 """The HTTP API of a real gateway on a real pool."""
 
+import contextlib
 import json
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 from urllib.parse import quote
 
 import jsonschema
@@ -28,7 +30,7 @@ def test_summary(gateway):
     assert (pool["leases"], pool["queued"], pool["largest_free"]) == (4, 2, 1)
 
 
-def test_d8_a_lease_that_does_nothing_shows_its_owner_and_unknown_load_is_not_idle(gateway):
+def test_a_lease_that_does_nothing_shows_its_owner_and_unknown_load_is_not_idle(gateway):
     cards = gateway.get("devices", node="n1")["items"]
     states = ["leased", "leased", "idle", "shared", "free", "outsider", "unhealthy", "cordoned"]
     assert [card["state"] for card in cards] == states
@@ -199,6 +201,29 @@ def test_a_held_request_is_answered_when_its_turn_comes(gateway):
         gateway.post("release", request_id=first["request_id"], token=first["token"], secret="mine")
         token = held.result().json()["token"]
     assert gateway.post("release", request_id=second, token=token, secret="mine").is_success
+
+
+def test_a_request_lapses_only_if_its_caller_waits_or_asks_for_that(gateway, module_pool):
+    def hang_up_once_queued(query, **fields):
+        tenant = new_id("tenant")
+        body = json.dumps(too_large | {"tenant": tenant} | fields)
+        with contextlib.closing(HTTPConnection(gateway.url.removeprefix("http://"))) as caller:
+            caller.request("POST", f"/api/v1/request?{query}", body, BEARER)
+            (request_id,) = wait_for(lambda: names(gateway.get("queue", tenant=tenant)), "it")
+        return request_id
+
+    too_large = {"profile": {"cpu": 17}, "node": ODD_NODE}
+    wire = module_pool.wire
+    polled = gateway.post("request", {"hold_s": 0.1}, **too_large).json()
+    whole_wait = hang_up_once_queued("hold_s=300", request_id=new_id(), secret="mine")
+    asked = hang_up_once_queued("hold_s=60", request_id=new_id(), secret="mine", lapse_s=3)
+    nameless = hang_up_once_queued("hold_s=60")
+
+    wire.wait_answer(nameless, "ended", reason="withdrawn")
+    wire.wait_answer(asked, "rejected", reason="lapsed")
+    wire.wait_answer(whole_wait, "rejected", reason="lapsed")
+    ended = gateway.post("release", request_id=polled["request_id"], secret=polled["secret"])
+    assert ended.json()["reason"] == "withdrawn"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

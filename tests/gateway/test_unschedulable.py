@@ -80,3 +80,30 @@ def test_the_dashboard_gives_the_reason(served):
         page.locator(".tile", has_text="full").click()
         expect(page.locator(".title .badge")).to_have_text("unschedulable")
         expect(page.locator("p.note")).to_have_text(f"cannot start jobs: {FULL_DISK}")
+
+
+def test_a_card_that_is_booked_under_another_node_is_not_shown_as_free(served, module_pool):
+    pool = module_pool
+    original = pool.add_node("original", gpu=1)
+    grant = pool.wire.request({"gpu": 1}, node="original", ttl_s=3600)
+    copy = pool.add_node("copy", inventory("original", gpu=2))
+
+    def cards():
+        return served.get("devices", node="copy")["items"]
+
+    wait_for(lambda: [card["state"] for card in cards()] == ["withheld", "free"], "the note")
+    reason = cards()[0]["detail"]
+    assert "original" in reason
+    (row,) = pool.json("nodes", "copy")
+    assert (row["state"], row["free"]["gpu"], row["available"]["gpu"]) == ("alive", 2, 1)
+    assert [device["withheld"] for device in row["devices"]] == [reason, None]
+    page = pool.cli("nodes", "copy").stdout
+    assert re.search(r"gpu free +1/2", page)
+    assert re.search(rf"GPU-original-0 .* withheld .*{re.escape(reason)}", page)
+    assert 'problem{node="copy",problem="device_withheld"} 1.0' in served.http.get("/metrics").text
+
+    pool.wire.release(grant)
+    for node in (original, copy):
+        node.stop(leaving=True)
+        wait_for(lambda n=node: pool.wire.command("forget", node=n.name)["type"] == "done", "it")
+    served.wait_cards(withheld=3, free=1, offline=0)

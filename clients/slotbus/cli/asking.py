@@ -22,22 +22,31 @@ class _Warnings(logging.Handler):
 
 
 @contextlib.contextmanager
+def printing_warnings(logger: str) -> Iterator[None]:
+    log = logging.getLogger(logger)
+    warnings = _Warnings()
+    log.addHandler(warnings)
+    try:
+        yield
+    finally:
+        log.removeHandler(warnings)
+
+
+@contextlib.contextmanager
 def connected(kafka: str | None, prefix: str | None, as_json: bool = False) -> Iterator["Client"]:
     """With `as_json`, an `error` from the allocator is printed too."""
     from slotbus.client import Client, InvalidError
 
-    log = logging.getLogger("slotbus.client")
-    warnings = _Warnings()
-    log.addHandler(warnings)
     try:
-        with Client(kafka, prefix, timeout_s=ANSWER_TIMEOUT_S) as client:
+        with (
+            printing_warnings("slotbus.client"),
+            Client(kafka, prefix, timeout_s=ANSWER_TIMEOUT_S) as client,
+        ):
             yield client
     except InvalidError as error:
         if as_json and error.answer:
             print_answer(error.answer, as_json=True)
         raise
-    finally:
-        log.removeHandler(warnings)
 
 
 def wants_wire(as_json: bool) -> bool:

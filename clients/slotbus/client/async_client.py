@@ -44,7 +44,7 @@ DEFAULT_TIMEOUT_S = 120.0
 # Long enough for a withdrawal to reach Kafka, where it waits for the next allocator.
 _UNANSWERED_FAREWELL_S = 0.3
 
-log = logging.getLogger("slotbus.client")
+log = logging.getLogger("slotbus.client.queue")
 
 
 class Quota(TypedDict, total=False):

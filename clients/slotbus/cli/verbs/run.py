@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from slotbus.cli import options
-from slotbus.cli.asking import ANSWER_TIMEOUT_S, say_queued
+from slotbus.cli.asking import ANSWER_TIMEOUT_S, printing_warnings, say_queued
 from slotbus.cli.output import print_error
 from slotbus.cli.request_options import with_request_options
 from slotbus.runtime.errors import ConfigError
@@ -117,7 +117,7 @@ def run(
         client = AsyncClient(settings=bus, timeout_s=ANSWER_TIMEOUT_S)
         return run_in_new_lease(job, client, terms, say_queued)
 
-    with _exit_statuses():
+    with _exit_statuses(), printing_warnings("slotbus.client.queue"):
         if not (anywhere or detach or each or "count" in terms):
             raise typer.Exit(
                 _run_job(command, start, bus.prefix, terms.get("node"), state_dir, index_mode)
