@@ -3,9 +3,12 @@
 import asyncio
 import json
 import os
+import pwd
 import shutil
 import signal
 import socket
+import threading
+import types
 from pathlib import Path
 
 import msgpack
@@ -13,9 +16,12 @@ import pytest
 
 from slotbus.isolation.processes import ProcessId, boot_id
 from slotbus.messages import Heartbeat, local
+from slotbus.reporter import user_names
 from slotbus.reporter.socket_server import SocketServer
 from slotbus.reporter.state_folder import State, StateFolder
 from slotbus.runtime.errors import ConfigError
+from slotbus.runtime.failures import Failures
+from slotbus.runtime.vitals import Vitals
 from tests.isolation.machine import AS_NOBODY, NOBODY, needs_root
 from tests.support import SLOTBUS, wait_for
 
@@ -123,7 +129,9 @@ def test_a_caller_with_many_calls_does_not_hold_up_another(module_pool):
     served = []
 
     async def serve(eager, other):
-        server = SocketServer(module_pool.dir, lambda c, _: served.append(c), lambda _: None)
+        server = SocketServer(
+            module_pool.dir, lambda c, _: served.append(c), lambda _: None, Failures(Vitals())
+        )
         await server.listen()
         for line, count in ((eager, 200), (other, 1)):
             line.connect(str(module_pool.dir / "reporter.sock"))
@@ -134,6 +142,25 @@ def test_a_caller_with_many_calls_does_not_hold_up_another(module_pool):
     with socket.socket(socket.AF_UNIX) as eager, socket.socket(socket.AF_UNIX) as other:
         asyncio.run(serve(eager, other))
     assert len(set(served[:10])) == 2
+
+
+async def test_a_user_database_that_hangs_holds_up_neither_the_loop_nor_the_caller(monkeypatch):
+    answer = threading.Event()
+    lookups = []
+
+    def getpwuid(uid):
+        lookups.append(uid)
+        answer.wait(60)
+        return types.SimpleNamespace(pw_name="ann")
+
+    monkeypatch.setattr(pwd, "getpwuid", getpwuid)
+    monkeypatch.setattr(user_names, "LOOKUP_TIMEOUT_S", 0.01)
+    names = user_names.UserNames()
+    assert await asyncio.gather(names.of(7), names.of(7)) == ["7", "7"]
+    monkeypatch.setattr(user_names, "LOOKUP_TIMEOUT_S", 60)
+    answer.set()
+    assert await names.of(7) == "ann"
+    assert lookups == [7]
 
 
 def test_not_every_hello_costs_a_write_to_disk(module_pool):

@@ -11,6 +11,7 @@ from typing import Self
 from pydantic_settings import SettingsConfigDict
 
 from slotbus.client.errors import InvalidError, NoAnswerError
+from slotbus.client.identity import ClientSettings
 from slotbus.client.terms import Terms
 from slotbus.messages import MessageError, local
 from slotbus.runtime import state_folders
@@ -86,7 +87,9 @@ class LocalReporter:
         if folder := settings.state_dir:
             return await cls._greet(folder)
         found = []
-        for folder in state_folders.default_folders(prefix):
+        # After a rename, the former folder's socket is a link to the present one's.
+        sockets = (f / state_folders.SOCKET_NAME for f in state_folders.default_folders(prefix))
+        for folder in dict.fromkeys(path.resolve().parent for path in sockets):
             with contextlib.suppress(NoReporterError):
                 found.append(await cls._greet(folder))
         wanted = settings.node or socket.gethostname()
@@ -143,14 +146,28 @@ class LocalReporter:
         child: int | None = None,
         adopts_orphans: bool = False,
         index_mode: bool = False,
+        secret: str | None = None,
         on_told: OnTold = lambda told: None,
         timeout_s: float = ATTACH_TIMEOUT_S,
     ) -> "SlotHandle":
-        """Put a child that has not begun its work, or else the calling process, in a slot."""
-        fields = {"request_id": request_id, "token": token, "slot": slot, "child": child}
-        fields |= {"adopts_orphans": adopts_orphans, "index_mode": index_mode}
+        """Put a child that has not begun its work, or else the calling process, in a slot.
+
+        A lease that has a secret and no owner needs `secret`, which defaults to SLOTBUS_SECRET.
+        """
+        if secret is None and (configured := ClientSettings.load().secret):
+            secret = configured.get_secret_value()
+        fields = {
+            "ask": secrets.token_hex(12),
+            "request_id": request_id,
+            "token": token,
+            "slot": slot,
+            "child": child,
+            "adopts_orphans": adopts_orphans,
+            "index_mode": index_mode,
+            "secret": secret or None,
+        }
         try:
-            start = local.Start.from_wire(fields | {"ask": secrets.token_hex(12)})
+            start = local.Start.from_wire(fields)
         except MessageError as error:
             raise InvalidError(str(error)) from None
         try:

@@ -36,6 +36,7 @@ async def move_in(
             lease.request_id,
             token=lease.token,
             slot=0,
+            secret=lease._renewer.request.secret,
             on_told=lambda told: log.warning("%s", told.text),
         )
         if not attached.is_main:

@@ -169,7 +169,10 @@ class Ranks:
             for stopper in stoppers:
                 stopper.cancel()
         # One that the pool stopped, or refused, for another's failure may be the first to say so.
-        return min(endings, key=lambda e: (not e.exit_status, e.was_evicted))
+        # If the lease ended under them all, a rank that could not start has the cause.
+        return min(
+            endings, key=lambda e: (not e.exit_status, e.was_evicted, e.was_evicted and not e.error)
+        )
 
     async def _end_others(self, failed: RankExit) -> None:
         """The pool ends them too if it can, and a second SIGTERM could spoil a checkpoint."""
@@ -201,7 +204,10 @@ class Ranks:
                         case FrameKind.EXITED, exit_status:
                             return dataclasses.replace(ending, exit_status=exit_status)
         except MachineError as error:
-            was_too_late = not has_started and "lease has ended" in str(error)
+            # A rank is refused if another's failure has ended the lease. The refusal and the
+            # holder's `ended` come by different topics, so the latter may still be on its way.
+            may_be_late = not has_started and len(self._links) > 1
+            was_too_late = may_be_late and await self._lease.wait_lost(_LEASE_END_WAIT_S)
             return RankExit(rank, error.exit_status, was_too_late, error)
         finally:
             await output.finish()

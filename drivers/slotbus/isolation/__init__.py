@@ -1,13 +1,16 @@
 """Confining a slot's processes to its devices, and finding them again."""
 
 from slotbus.isolation.base import DeviceNumber, IsolationError, Isolator, Limits, Sandbox
-from slotbus.isolation.choice import Mode, choose_isolator, reopen
+from slotbus.isolation.choice import Mode, choose_isolator, open_sandbox
+from slotbus.isolation.discovery import FoundSandbox, find_sandboxes
 from slotbus.isolation.processes import ProcessId
-from slotbus.isolation.tracking import MARKER_VARIABLE
+from slotbus.isolation.tracking import LABEL_VARIABLE, MARKER_VARIABLE
 
 __all__ = [
+    "LABEL_VARIABLE",
     "MARKER_VARIABLE",
     "DeviceNumber",
+    "FoundSandbox",
     "IsolationError",
     "Isolator",
     "Limits",
@@ -15,5 +18,6 @@ __all__ = [
     "ProcessId",
     "Sandbox",
     "choose_isolator",
-    "reopen",
+    "find_sandboxes",
+    "open_sandbox",
 ]

@@ -1,4 +1,7 @@
-"""What every kind of isolation offers."""
+"""What every kind of isolation offers.
+
+A sandbox that cannot be read raises an error, and never passes for an empty one.
+"""
 
 from collections.abc import Collection
 from decimal import Decimal
@@ -23,13 +26,12 @@ class Limits(NamedTuple):
 
 
 class Sandbox(Protocol):
-    """One slot's processes. It outlives the reporter, which reopens it from its `places`."""
-
-    @property
-    def places(self) -> dict[str, str]:
-        """Its cgroup folders by purpose. Empty if it has none."""
+    """One slot's processes. It outlives the reporter, which opens it by its name and places."""
 
     def create(self, denied: Collection[DeviceNumber], limits: Limits) -> None: ...
+
+    def write_label(self, label: str) -> None:
+        """Keep a short text with it, where that can be done, for `find_sandboxes` to give back."""
 
     def deny(self, denied: Collection[DeviceNumber]) -> None:
         """Add to what is denied."""
@@ -47,7 +49,8 @@ class Sandbox(Protocol):
     def holds(self, pid: int) -> bool:
         """May be called from any thread."""
 
-    def signal(self, number: int) -> None: ...
+    def signal(self, number: int) -> set[int]:
+        """Gives the pids that were inside."""
 
     def ran_out_of_memory(self) -> bool: ...
 
@@ -63,5 +66,5 @@ class Isolator(Protocol):
     def caveat(self) -> str:
         """What it cannot enforce and why, if anything."""
 
-    def sandbox(self, name: str) -> Sandbox:
-        """The sandbox of that name, whether it exists or not."""
+    def places(self, name: str) -> dict[str, str]:
+        """The cgroup folders, by purpose, that a new sandbox would have. Empty with no cgroups."""

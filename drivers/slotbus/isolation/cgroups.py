@@ -1,18 +1,23 @@
-"""One slot's cgroups, in either version."""
+"""A sandbox made of cgroups, of either version, with all that a job has made below them."""
 
 import contextlib
+import errno
 import os
 import signal
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from slotbus.isolation import hierarchies, processes
+from slotbus.isolation import hierarchies
 from slotbus.isolation.base import DeviceNumber, IsolationError, Limits
 from slotbus.isolation.device_filter import deny_devices
 from slotbus.isolation.processes import ProcessId
 
-DEVICES, CPU, MEMORY = "devices", "cpu", "memory"
+DEVICES = "devices"
+CPU = "cpu"
+MEMORY = "memory"
+# Only root can read or write a trusted attribute.
+_LABEL_ATTRIBUTE = "trusted.slotbus.label"
 _PERIOD_US = 100_000
 _LEAST_QUOTA_US = 1000
 
@@ -21,7 +26,6 @@ class Cgroup:
     """The `devices` folder says who is in it. In v2 the other two are the same folder."""
 
     def __init__(self, places: Mapping[str, str]) -> None:
-        self.places = dict(places)
         self._folders = {purpose: Path(place) for purpose, place in places.items()}
         self._main = self._folders[DEVICES]
 
@@ -36,6 +40,15 @@ class Cgroup:
                 name = "memory.max" if is_unified(memory) else "memory.limit_in_bytes"
                 write(memory / name, limits.memory)
         self.deny(denied)
+
+    def write_label(self, label: str) -> None:
+        with contextlib.suppress(OSError):  # without one, the cgroup is still found by its name
+            os.setxattr(self._main, _LABEL_ATTRIBUTE, label.encode())
+
+    def read_label(self) -> str | None:
+        with contextlib.suppress(OSError):
+            return os.getxattr(self._main, _LABEL_ATTRIBUTE).decode(errors="replace")
+        return None
 
     def deny(self, denied: Collection[DeviceNumber]) -> None:
         with _explained(f"cannot deny devices in {self._main}"):
@@ -63,23 +76,24 @@ class Cgroup:
 
     def pids(self) -> set[int]:
         """A 0 stands for processes that this pid namespace cannot see."""
-        return {
-            int(pid)
-            for folder in _tree(self._main)
-            for pid in read(folder / "cgroup.procs").split()
-        }
+        return self._pids(on_error=_raise)
 
     def holds(self, pid: int) -> bool:
         return pid in self.pids()
 
-    def signal(self, number: int) -> None:
+    def signal(self, number: int) -> set[int]:
+        """A part that cannot be read shields no other part. `pids` raises its error."""
         if number == signal.SIGKILL:
             # Since Linux 5.14, and the only way that no fork can outrun.
             with contextlib.suppress(OSError):
                 write(self._main / "cgroup.kill", 1)
-                return
-        for pid in self.pids() - {0}:
-            processes.send_signal(pid, number)
+        listed = [ProcessId.find(pid) for pid in self._pids(on_error=_ignore)]
+        # A pid may have been reused by an outsider before it was looked up, so it is listed again.
+        inside = self._pids(on_error=_ignore)
+        for process in listed:
+            if process and process.pid in inside:
+                process.signal(number)
+        return inside
 
     def ran_out_of_memory(self) -> bool:
         if (folder := self._folders.get(MEMORY)) is None:
@@ -91,9 +105,20 @@ class Cgroup:
 
     def remove(self) -> None:
         for top in self._folders.values():
-            for folder in _tree(top):
+            for folder in reversed(list(walk(top, on_error=_ignore))):
                 with contextlib.suppress(OSError):
                     folder.rmdir()
+
+    def _pids(self, on_error: Callable[[OSError], None]) -> set[int]:
+        pids: set[int] = set()
+        for folder in walk(self._main, on_error):
+            try:
+                pids.update(map(int, read(folder / "cgroup.procs").split()))
+            except OSError as error:
+                # A threaded cgroup lists no processes. The one above it lists them.
+                if error.errno != errno.EOPNOTSUPP:
+                    on_error(error)
+        return pids
 
 
 @dataclass(frozen=True)
@@ -102,12 +127,27 @@ class CgroupIsolator:
     parents: Mapping[str, Path]
     caveat: str = ""
 
-    def sandbox(self, name: str) -> Cgroup:
-        return Cgroup({purpose: str(parent / name) for purpose, parent in self.parents.items()})
+    def places(self, name: str) -> dict[str, str]:
+        return {purpose: str(parent / name) for purpose, parent in self.parents.items()}
 
 
 def is_unified(folder: Path) -> bool:
     return (folder / "cgroup.controllers").exists()
+
+
+def walk(top: Path, on_error: Callable[[OSError], None]) -> Iterator[Path]:
+    """A cgroup and all below it, parents first. Not os.walk, which deep nesting overflows."""
+    unvisited = [top]
+    while unvisited:
+        folder = unvisited.pop()
+        yield folder
+        try:
+            with os.scandir(folder) as entries:
+                unvisited += [Path(e.path) for e in entries if e.is_dir(follow_symlinks=False)]
+        except FileNotFoundError:
+            continue
+        except OSError as error:
+            on_error(error)
 
 
 def read(path: Path) -> str:
@@ -144,10 +184,12 @@ def _move(process: ProcessId, folder: Path) -> None:
     write(folder / "cgroup.procs", process.pid)
 
 
-def _tree(top: Path) -> list[Path]:
-    """Deepest first: a job may have made cgroups of its own."""
-    below = [Path(folder) for folder, _, _ in os.walk(top, topdown=False)]
-    return below or [top]
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _ignore(error: OSError) -> None:
+    """For work that goes on past a cgroup that cannot be read."""
 
 
 @contextlib.contextmanager

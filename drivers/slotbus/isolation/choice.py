@@ -42,8 +42,8 @@ def choose_isolator(mode: Mode = "auto", parent: Path | None = None) -> Isolator
     return EnvironmentIsolator("; ".join(failures))
 
 
-def reopen(name: str, places: Mapping[str, str]) -> Sandbox:
-    """A sandbox as it was made, though the reporter's mode or parent may have changed."""
+def open_sandbox(name: str, places: Mapping[str, str]) -> Sandbox:
+    """The sandbox at those places, whatever the reporter's mode and parent are by now."""
     return Cgroup(places) if places else TrackedProcesses(name)
 
 
@@ -99,7 +99,7 @@ def _delegates(parent: Path, controller: str) -> bool:
 
 
 def _probe(parents: Mapping[str, Path]) -> None:
-    probe = CgroupIsolator("", parents).sandbox(f"slotbus-probe-{secrets.token_hex(4)}")
+    probe = Cgroup(CgroupIsolator("", parents).places(f"slotbus-probe-{secrets.token_hex(4)}"))
     try:
         probe.create([_ANY_DEVICE], Limits())
     finally:

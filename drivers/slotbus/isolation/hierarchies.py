@@ -18,7 +18,8 @@ class Hierarchy(NamedTuple):
 
     def folder_of(self, membership: str) -> Path | None:
         """The cgroup that the text of a /proc/PID/cgroup names, if this mount shows it."""
-        for line in membership.splitlines():
+        # Not splitlines, which also splits at characters that a cgroup's name may hold.
+        for line in filter(None, membership.split("\n")):
             _, controllers, name = line.split(":", 2)
             path = PurePosixPath(name)
             if self.controllers.isdisjoint(controllers.split(",")):

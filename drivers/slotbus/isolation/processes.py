@@ -1,7 +1,10 @@
-"""Processes as /proc shows them."""
+"""Processes as /proc shows them, and signals that cannot reach a later holder of a pid."""
 
 import contextlib
+import errno
 import os
+import signal
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,8 +32,30 @@ class ProcessId(NamedTuple):
         return ProcessId.find(self.pid) == self
 
     def signal(self, number: int) -> None:
-        if self.is_alive():
-            send_signal(self.pid, number)
+        """One that may not be signalled stays in its sandbox, and so shows as stuck."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            # The pidfd is opened before the check. If the pid is reused after the check, the
+            # pidfd still names the process that has ended.
+            pidfd = _open_pidfd(self.pid)
+            if pidfd is None:
+                if self.is_alive():
+                    os.kill(self.pid, number)
+                return
+            try:
+                if self.is_alive():
+                    signal.pidfd_send_signal(pidfd, number)
+            finally:
+                os.close(pidfd)
+
+
+def _open_pidfd(pid: int) -> int | None:
+    """None before Linux 5.3, under a seccomp filter as old, or if the pid is now a thread's."""
+    try:
+        return os.pidfd_open(pid) if hasattr(os, "pidfd_open") else None
+    except OSError as error:
+        if error.errno in (errno.ENOSYS, errno.EPERM, errno.EINVAL, errno.ENOENT):
+            return None
+        raise
 
 
 def read_status(pid: int) -> Status | None:
@@ -61,10 +86,25 @@ def living() -> dict[int, Status]:
     return {pid: status for pid in pids if (status := read_status(pid)) and not status.is_dead}
 
 
-def send_signal(pid: int, number: int) -> None:
-    # One that cannot be signalled stays a member, and so shows as stuck.
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.kill(pid, number)
+def is_trusted(uid: int | None) -> bool:
+    """Whether it is root or this process's own user."""
+    return uid in (0, os.geteuid())
+
+
+def locked_descriptors() -> Iterator[Path]:
+    """Each /proc/PID/fd/N by which a process of a trusted user holds an flock."""
+    with contextlib.suppress(FileNotFoundError):  # some sandboxed kernels have no such list
+        locks = [line.split() for line in (PROC / "locks").read_text().splitlines()]
+        for pid in {int(fields[4]) for fields in locks if fields[1] == "FLOCK"}:
+            if is_trusted(real_uid(pid)):
+                yield from _locked_descriptors_of(pid)
+
+
+def _locked_descriptors_of(pid: int) -> Iterator[Path]:
+    with contextlib.suppress(OSError):
+        for descriptor in (PROC / str(pid) / "fd").iterdir():
+            if b" FLOCK " in read_entry(pid, f"fdinfo/{descriptor.name}"):
+                yield descriptor
 
 
 def boot_id() -> str:

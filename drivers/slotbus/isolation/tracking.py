@@ -9,13 +9,14 @@ from slotbus.isolation.processes import ProcessId, Status
 
 MARKER_VARIABLE = "SLOTBUS_JOB"
 """Holds the sandbox's name, by which a process is found after it has left its parent."""
+LABEL_VARIABLE = "SLOTBUS_JOB_LABEL"
+"""Holds the label of a sandbox that has no cgroup to keep it."""
 
 
 class TrackedProcesses:
     """Those added, those with the marker, the orphans of either, and all their descendants."""
 
     def __init__(self, name: str) -> None:
-        self.places: dict[str, str] = {}
         self._marker = f"{MARKER_VARIABLE}={name}".encode()
         self._members: set[ProcessId] = set()
         self._unmarked: set[ProcessId] = set()
@@ -24,6 +25,9 @@ class TrackedProcesses:
 
     def create(self, denied: Collection[DeviceNumber], limits: Limits) -> None:
         """There is nothing to set up."""
+
+    def write_label(self, label: str) -> None:
+        """Its processes carry the label, in LABEL_VARIABLE."""
 
     def deny(self, denied: Collection[DeviceNumber]) -> None:
         """Only variables hide devices here."""
@@ -77,10 +81,11 @@ class TrackedProcesses:
             pid = status.parent
         return False
 
-    def signal(self, number: int) -> None:
-        self.pids()
+    def signal(self, number: int) -> set[int]:
+        pids = self.pids()
         for process in self._members:
             process.signal(number)
+        return pids
 
     def ran_out_of_memory(self) -> bool:
         return False
@@ -108,5 +113,5 @@ class EnvironmentIsolator:
     caveat: str
     mode: str = "environment"
 
-    def sandbox(self, name: str) -> TrackedProcesses:
-        return TrackedProcesses(name)
+    def places(self, name: str) -> dict[str, str]:
+        return {}

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import Field
 
 from slotbus.messages.codec import Message, MessageError, decode_one_of
-from slotbus.messages.fields import Counter, Name, RequestId
+from slotbus.messages.fields import Counter, Name, RequestId, Secret
 
 LENGTH_BYTES = 4
 MAX_CALL_BYTES = 8 * 1024
@@ -38,6 +38,7 @@ class Start(Message):
     adopts_orphans: bool = Field(False, description="The caller's later children are the job's")
     index_mode: bool = Field(False, description="Name CUDA cards by number, not by UUID")
     resume: Literal["main", "guest"] | None = Field(None, description="It runs already, as this")
+    secret: Secret | None = Field(None, repr=False, description="For a lease that has no owner")
 
 
 class Leave(Message):

@@ -20,20 +20,19 @@ class DeviceAccess:
         self._files: dict[str, frozenset[DeviceNumber]] = {}
         self._infos: dict[str, ExternalResourceInfo] = {}
 
-    def update(self, snapshot: MachineSnapshot) -> set[DeviceNumber]:
-        """Gives the device files that were not known before."""
-        before = self._files_of(self._files)
+    def update(self, snapshot: MachineSnapshot) -> None:
         self._devices |= {device.id: device for device in snapshot.inventory.devices}
         self._files |= {one: frozenset(fs) for one, fs in snapshot.device_files.items() if fs}
         self._infos |= snapshot.infos
-        return self._files_of(self._files) - before
 
     def knows(self, attachment: Attachment) -> bool:
         return all(device["id"] in self._devices for device in attachment.held["devices"])
 
+    def allowed(self, attachment: Attachment) -> set[DeviceNumber]:
+        return self._files_of(device["id"] for device in attachment.held["devices"])
+
     def denied(self, attachment: Attachment) -> set[DeviceNumber]:
-        own = self._files_of(device["id"] for device in attachment.held["devices"])
-        return self._files_of(self._files) - own
+        return self._files_of(self._files) - self.allowed(attachment)
 
     def environment(
         self, attachment: Attachment, job_name: str, *, is_confined: bool, index_mode: bool

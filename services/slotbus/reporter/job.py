@@ -1,28 +1,65 @@
-"""The processes of one slot."""
+"""The processes of one slot, and the sandbox that holds them.
 
+Any method that looks at the sandbox may raise. The caller then keeps the slot booked, and tries
+again at its next poll.
+"""
+
+import functools
 import os
 import signal
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 
-from slotbus.isolation import DeviceNumber, IsolationError, Limits, ProcessId, Sandbox, processes
+from slotbus.isolation import (
+    DeviceNumber,
+    IsolationError,
+    Limits,
+    ProcessId,
+    Sandbox,
+    open_sandbox,
+    processes,
+)
 from slotbus.messages import Attachment, local
 from slotbus.reporter.slot_events import Emptied, LocalSlot, MainEnded, SlotKey
 from slotbus.reporter.socket_server import Caller
-from slotbus.reporter.state_folder import JobProcess
+from slotbus.reporter.state_folder import JobProcess, StoredSlot
 from slotbus.resources import SIZE_FIELDS, ResourceProfile, format_size
 
 _STATUS_WAIT_S = 2.0
-_SURVEY_S = 2.0
+_SCAN_INTERVAL_S = 2.0
 
 
 class SupervisedJob:
-    def __init__(self, key: SlotKey, sandbox: Sandbox, members: Iterable[JobProcess] = ()) -> None:
-        self.key, self.sandbox = key, sandbox
+    def __init__(self, key: SlotKey, name: str, places: Mapping[str, str]) -> None:
+        self.key = key
+        self.name = name
+        self.places = dict(places)
         self.members: dict[str, JobProcess] = {}
+        self.allowed: set[DeviceNumber] | None = None
+        self.denied: set[DeviceNumber] = set()
         self._main_missed_at: float | None = None
-        self._surveyed_at = 0.0
-        for member in members:
-            self.enrol(member)
+        self._scanned_at = 0.0
+
+    def restore(self, stored: StoredSlot) -> None:
+        self.members = {member.ask: member for member in stored.members}
+        self.allowed = stored.allowed
+        self.denied = set(stored.denied)
+
+    def stored(self, slot: LocalSlot) -> StoredSlot:
+        return StoredSlot(
+            slot=slot,
+            places=self.places,
+            members=list(self.members.values()),
+            allowed=self.allowed,
+            denied=self.denied,
+        )
+
+    @functools.cached_property
+    def sandbox(self) -> Sandbox:
+        """Opened on first use, so that a failure to open it is retried like any other."""
+        sandbox = open_sandbox(self.name, self.places)
+        for member in list(self.members.values()):
+            sandbox.follow(member.process, member.adopter)
+        return sandbox
 
     @property
     def main(self) -> JobProcess | None:
@@ -33,13 +70,19 @@ class SupervisedJob:
         self.members[member.ask] = member
         self.sandbox.follow(member.process, member.adopter)
 
-    def confine(
-        self, member: JobProcess, held: Attachment, denied: Collection[DeviceNumber]
-    ) -> None:
-        if member.is_main:
-            self.sandbox.create(denied, limits_of(held))
+    def create_sandbox(self, attachment: Attachment, denied: Collection[DeviceNumber]) -> None:
+        self.sandbox.create(denied, limits_of(attachment))
+        self.denied = set(denied)
+
+    def confine(self, member: JobProcess) -> None:
         self.sandbox.add(member.process)
         self.enrol(member)
+
+    def deny(self, files: set[DeviceNumber]) -> None:
+        """Only what is new reaches the kernel, which allows a cgroup 64 device filters."""
+        if new := files - self.denied - (self.allowed or set()):
+            self.sandbox.deny(new)
+            self.denied |= new
 
     def dismiss(self, member: JobProcess) -> None:
         """Forget a member. One that put itself in goes back alive to where it came from."""
@@ -48,18 +91,21 @@ class SupervisedJob:
         self.members.pop(member.ask, None)
 
     def signal(self, name: str) -> None:
-        strays = self._strays(self.sandbox.pids())
-        self.sandbox.signal(signal.Signals[name])
-        for process in strays:
-            process.signal(signal.Signals[name])
-        if name == "SIGTERM":
-            self.sandbox.signal(signal.SIGCONT)  # a stopped process cannot handle it
+        number = signal.Signals[name]
+        inside: set[int] = set()
+        try:
+            inside = self.sandbox.signal(number)
+            if number == signal.SIGTERM:
+                self.sandbox.signal(signal.SIGCONT)  # a stopped process cannot handle SIGTERM
+        finally:
+            for process in self._strays(inside):
+                process.signal(number)
 
     def observe(self, slot: LocalSlot, now: float) -> MainEnded | Emptied | None:
         main = self.main
         if slot.phase == "running" and main and main.process.is_alive():
-            if now - self._surveyed_at > _SURVEY_S:
-                self._surveyed_at = now
+            if now - self._scanned_at > _SCAN_INTERVAL_S:
+                self._scanned_at = now
                 self.sandbox.pids()  # without a cgroup, this is when descendants are noted
                 self.members = {
                     ask: member
@@ -68,13 +114,13 @@ class SupervisedJob:
                 }
             return None
         if main and not main.process.is_alive():
-            # Only its parent knows its status, and is about to say.
+            # Only its parent knows its exit status, and is about to send it.
             self._main_missed_at = self._main_missed_at or now
             is_awaited = main.adopter is not None and main.adopter.is_alive()
             if is_awaited and now - self._main_missed_at < _STATUS_WAIT_S:
                 return None
             del self.members[main.ask]
-            return MainEnded(self.key, None, self.cause_of_death(slot))
+            return MainEnded(self.key)
         pids = self.sandbox.pids()
         return None if pids or self._strays(pids) else Emptied(self.key)
 
@@ -95,7 +141,7 @@ def limits_of(attachment: Attachment) -> Limits:
     return Limits(profile.cpu, sum(profile.units.get(name, 0) for name in SIZE_FIELDS))
 
 
-def vouched_member(caller: Caller, start: local.Start, *, is_main: bool) -> JobProcess:
+def verified_process(caller: Caller, start: local.Start, *, is_main: bool) -> JobProcess:
     """A caller may name only itself or a child of its own that runs as the same user."""
     asker = ProcessId.find(caller.pid)
     pid = start.child or caller.pid

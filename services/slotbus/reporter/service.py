@@ -1,4 +1,7 @@
-"""The reporter as a process: heartbeats, attachments, the socket and the watch over jobs."""
+"""The reporter as a process: heartbeats, attachments, the socket and the watch over jobs.
+
+Stopping it, in any way, leaves every job running and confined.
+"""
 
 import asyncio
 import contextlib
@@ -7,18 +10,21 @@ import secrets
 
 from slotbus.bus import Bus, BusSettings
 from slotbus.devices.monitor import MachineMonitor
-from slotbus.isolation import choose_isolator
+from slotbus.isolation import choose_isolator, find_sandboxes, open_sandbox, processes
 from slotbus.messages import Heartbeat, Inventory
 from slotbus.messages.inventory import REFUSAL_PREFIX
-from slotbus.messages.limits import MAX_TEXT_LENGTH
 from slotbus.messages.nodes import HEARTBEAT_INTERVAL_S
+from slotbus.reporter.identity import SANDBOX_NAME
 from slotbus.reporter.metrics import ReporterMetrics
+from slotbus.reporter.recovery import Recovery
 from slotbus.reporter.settings import ReporterSettings
+from slotbus.reporter.slot_events import as_text
 from slotbus.reporter.slots import Patience
 from slotbus.reporter.socket_server import SocketServer
 from slotbus.reporter.state_folder import StateFolder
 from slotbus.reporter.supervisor import Supervisor
 from slotbus.reporter.uplink import Uplink
+from slotbus.runtime.failures import Failures
 from slotbus.runtime.logs import get_logger
 from slotbus.runtime.state_folders import default_folder
 from slotbus.runtime.vitals import Vitals
@@ -37,33 +43,39 @@ async def serve(settings: ReporterSettings, bus_settings: BusSettings, vitals: V
 
 
 class Reporter:
-    """Stopping it, in any way, leaves every job running and confined."""
-
     def __init__(self, settings: ReporterSettings, bus: Bus, vitals: Vitals) -> None:
-        node, prefix = settings.node, bus.settings.prefix
-        self._node, self._vitals = node, vitals
-        self._incarnation, self._seq = secrets.token_hex(6), 0
-        self._beat_now, self._watch_now = asyncio.Event(), asyncio.Event()
+        self._settings = settings
+        self._node = settings.node
+        self._prefix = bus.settings.prefix
+        self._bus = bus
+        self._vitals = vitals
+        self._failures = Failures(vitals)
+        self._incarnation = secrets.token_hex(6)
+        self._boot = processes.boot_id()
+        self._seq = 0
+        self._beat_now = asyncio.Event()
+        self._watch_now = asyncio.Event()
+        self._has_recovered = False
         self._loop = asyncio.get_running_loop()
-        self._folder = StateFolder(settings.state_dir or default_folder(prefix, node))
+        self._folder = StateFolder(settings.state_dir or default_folder(self._prefix, self._node))
         self._isolator = choose_isolator(settings.isolation, settings.cgroup_parent)
-        patience = Patience(grace_s=settings.kill_grace_s, stuck_s=settings.stuck_after_s)
-        self._supervisor = supervisor = Supervisor(
-            node, prefix, self._folder, self._isolator, patience, self._on_change
-        )
+        self._sandboxes = find_sandboxes(SANDBOX_NAME)
         self._monitor = MachineMonitor(
-            settings, is_leased=supervisor.is_leased, on_change=self._on_monitor_change
+            settings, is_leased=self._is_leased, on_change=self._on_monitor_change
         )
-        self._server = SocketServer(self._folder.path, supervisor.on_call, supervisor.on_hang_up)
-        self._uplink = Uplink(bus, [node], vitals, supervisor.on_cluster)
-        self._metrics = ReporterMetrics(supervisor.outcomes)
-        vitals.registry.register(self._metrics)
 
     async def run(self) -> None:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._monitor.stop)
             await asyncio.to_thread(self._monitor.start)
-            self._on_devices()
+            self._supervisor = supervisor = self._recover()
+            self._has_recovered = True
+            self._server = SocketServer(
+                self._folder.path, supervisor.on_call, supervisor.on_hang_up, self._failures
+            )
+            self._uplink = Uplink(self._bus, [self._node], self._vitals, supervisor.on_cluster)
+            self._metrics = ReporterMetrics(supervisor.outcomes)
+            self._vitals.registry.register(self._metrics)
             stack.callback(self._server.close)
             await self._server.listen()
             await self._uplink.open()
@@ -72,6 +84,30 @@ class Reporter:
                 tasks.create_task(self._watch())
                 tasks.create_task(self._follow())
                 await self._beat()
+
+    def _recover(self) -> Supervisor:
+        snapshot = self._monitor.snapshot()
+        recovery = Recovery(
+            self._folder, self._node, self._prefix, snapshot.inventory, self._sandboxes
+        )
+        state, found = recovery.run()
+        settings = self._settings
+        patience = Patience(grace_s=settings.kill_grace_s, stuck_s=settings.stuck_after_s)
+        supervisor = Supervisor(
+            state, self._folder, self._isolator, patience, self._failures, self._on_change
+        )
+        supervisor.start(snapshot, found)
+        return supervisor
+
+    def _is_leased(self, pid: int) -> bool:
+        if self._has_recovered:
+            return self._supervisor.is_leased(pid)
+        # The first look at the cards comes before the reporter knows which jobs are its own.
+        for found in self._sandboxes:
+            with contextlib.suppress(OSError):
+                if open_sandbox(found.name, found.places).holds(pid):
+                    return True
+        return False
 
     async def _beat(self) -> None:
         await self._send()
@@ -94,7 +130,8 @@ class Reporter:
 
     async def _watch(self) -> None:
         while True:
-            self._supervisor.poll()
+            with self._failures.contained("watching jobs"):
+                self._supervisor.poll()
             await self._server.listen()
             self._vitals.progress("watching jobs")
             slots = self._supervisor.book.slots.values()
@@ -127,8 +164,10 @@ class Reporter:
             self._loop.call_soon_threadsafe(self._on_devices)
 
     def _on_devices(self) -> None:
-        self._supervisor.on_devices(self._monitor.snapshot())
-        self._beat_now.set()
+        if self._has_recovered:  # otherwise `_recover` is about to take the newest snapshot
+            with self._failures.contained("noting devices"):
+                self._supervisor.on_devices(self._monitor.snapshot())
+            self._beat_now.set()
 
     def _heartbeat(self, *, leaving: bool = False) -> dict[str, bytes]:
         self._seq += 1
@@ -139,6 +178,8 @@ class Reporter:
             node=self._node,
             reporter=book.reporter,
             incarnation=self._incarnation,
+            boot=self._boot,
+            clone_of=self._supervisor.state.clone_of,
             seq=self._seq,
             applied=book.applied,
             leaving=leaving,
@@ -161,13 +202,14 @@ class Reporter:
         ]
         refusals = self._refusals()
         # Readers of the first release know a refusal only as a problem.
-        problems = [f"{REFUSAL_PREFIX}{cause}"[:MAX_TEXT_LENGTH] for cause in refusals]
+        problems = [as_text(f"{REFUSAL_PREFIX}{cause}") for cause in refusals]
         return found.model_copy(
             update={
                 "devices": devices,
                 "isolation": self._isolator.mode,
                 "problems": [*found.problems, *problems],
-                "refusal": "; ".join(refusals)[:MAX_TEXT_LENGTH] or None,
+                "refusal": as_text("; ".join(refusals)) or None,
+                "former_names": self._supervisor.state.former_names,
             }
         )
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from slotbus.messages import Attachment, Attachments
+from slotbus.messages.fields import Counter, Name
+from slotbus.messages.limits import MAX_TEXT_LENGTH
 
 
 class SlotKey(NamedTuple):
@@ -13,6 +15,11 @@ class SlotKey(NamedTuple):
 
 def key_of(attachment: Attachment) -> SlotKey:
     return SlotKey(attachment.token, attachment.slot)
+
+
+def as_text(text: str) -> str:
+    """What a message can carry of a text that may be long, or quote a name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()[:MAX_TEXT_LENGTH]
 
 
 # unclaimed: the ledger has it attached, but no process is known or asking.
@@ -26,13 +33,15 @@ class LocalSlot:
 
     attachment: Attachment
     phase: Phase
-    user: str | None = None
-    uid: int | None = None
+    user: Name | None = None
+    uid: Counter | None = None
     exit_status: int | None = None
     detail: str = ""
     is_listed: bool = True
     is_killed: bool = False
     deadline: float | None = None
+    is_recovered: bool = False
+    """Its processes were found with no record, and its attachment is a stand-in until listed."""
 
     @property
     def is_final(self) -> bool:
@@ -49,6 +58,7 @@ class Asked:
     uid: int
     token: int | None = None
     slot: int | None = None
+    secret_hash: str | None = None
 
 
 @dataclass(frozen=True)
@@ -85,9 +95,10 @@ class Emptied:
 
 @dataclass(frozen=True)
 class Restarted:
-    """The book was read from disk."""
+    """The book was read from disk. `recovered` stand in for running jobs that it lacked."""
 
     has_rebooted: bool
+    recovered: tuple[Attachment, ...] = ()
 
 
 @dataclass(frozen=True)

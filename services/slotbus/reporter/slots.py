@@ -5,13 +5,17 @@
 
 The allocator takes a listed slot that a heartbeat omits for gone. So every slot listed for this
 reporter has an entry here from the moment that `applied` reaches the listing.
+
+A listing stops only the jobs that it is known to speak for. A job that was attached under another
+node name, or found with no record, lives on with its cards quarantined until a listing has it.
 """
 
+import hmac
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slotbus.messages import Attachment, Attachments, SlotReport
-from slotbus.messages.limits import MAX_SLOTS_PER_NODE, MAX_TEXT_LENGTH
+from slotbus.messages.limits import MAX_SLOTS_PER_NODE
 from slotbus.reporter.slot_events import (
     Action,
     Asked,
@@ -31,10 +35,12 @@ from slotbus.reporter.slot_events import (
     Tell,
     TimePassed,
     Withdrawn,
+    as_text,
     key_of,
 )
 
 _DISOWNED = "the pool no longer has this lease on this machine"
+_UNLISTED = "its job runs on this machine, and the pool has not said which cards it holds here"
 
 
 @dataclass(frozen=True)
@@ -75,17 +81,19 @@ class SlotBook:
                 ask=asked.ask,
                 user=asked.user,
                 uid=asked.uid,
+                secret_hash=asked.secret_hash,
             )
             for asked in self.asks.values()
         )
         return [*map(_report, self.slots.values()), *starting]
 
     def quarantined(self) -> dict[str, str]:
-        """Reasons by device id: held by what will not die, or by what the ledger has forgotten."""
+        """Reasons by device id, for the cards of jobs that are stuck or not known to be booked."""
         return {
-            device["id"]: f"lease {slot.attachment.request_id}: {slot.detail}"[:MAX_TEXT_LENGTH]
+            device["id"]: as_text(f"lease {slot.attachment.request_id}: {slot.detail or _UNLISTED}")
             for slot in self.slots.values()
-            if slot.phase == "stuck" or not slot.is_listed
+            if not slot.is_final
+            if slot.phase == "stuck" or slot.is_recovered or not slot.is_listed
             for device in slot.attachment.held["devices"]
         }
 
@@ -149,14 +157,20 @@ class SlotBook:
             actions += self._follow(key, attachment, now)
         if attachments.version > self.applied:
             for key in [key for key in self.slots if key not in mine]:
-                self.slots[key].is_listed = False
-                actions += self._end(key, _DISOWNED, now)
+                slot = self.slots[key]
+                slot.is_listed = False
+                # After a rename, a listing for the new name may precede the move of the slots.
+                if not slot.is_recovered and slot.attachment.held["node"] == attachments.node:
+                    actions += self._end(key, _DISOWNED, now)
         self.applied = attachments.version
         return actions
 
     def _follow(self, key: SlotKey, attachment: Attachment, now: float) -> list[Action]:
         slot = self.slots[key]
-        told, slot.attachment, slot.is_listed = slot.attachment.notice, attachment, True
+        told = slot.attachment.notice
+        slot.attachment = attachment
+        slot.is_listed = True
+        slot.is_recovered = False
         if attachment.ended is not None:
             return self._end(key, f"the lease has ended ({attachment.ended})", now)
         if attachment.notice and attachment.notice != told and slot.phase == "running":
@@ -177,6 +191,11 @@ class SlotBook:
             elif slot.phase != "running":
                 slot.deadline = now + self._patience.grace_s
                 actions.append(Signal(key, "SIGKILL" if slot.is_killed else "SIGTERM"))
+        for attachment in event.recovered:
+            if known := self.slots.get(key := key_of(attachment)):
+                self.slots[key] = replace(known, phase="running", detail="", deadline=None)
+            else:
+                self.slots[key] = LocalSlot(attachment, "running", is_recovered=True)
         return actions
 
     def _on_deadline(self, key: SlotKey, now: float) -> list[Action]:
@@ -219,7 +238,8 @@ class SlotBook:
         actions: list[Action] = []
         for asked in list(self.asks.values()):
             key = min((k for k in self.slots if _matches(asked, self.slots[k])), default=None)
-            if key is None or self.slots[key].phase == "launching":
+            # A stand-in names no owner, so nobody could be checked against it.
+            if key is None or self.slots[key].phase == "launching" or self.slots[key].is_recovered:
                 continue
             del self.asks[asked.ask]
             slot = self.slots[key]
@@ -247,9 +267,16 @@ def _matches(asked: Asked, slot: LocalSlot) -> bool:
 
 
 def _refusal(asked: Asked, slot: LocalSlot) -> str | None:
-    lease, owner = slot.attachment.request_id, slot.attachment.owner
+    lease = slot.attachment.request_id
+    owner = slot.attachment.owner
+    secret_hash = slot.attachment.secret_hash
     if asked.uid != 0 and owner not in (None, asked.user, str(asked.uid)):
         return f"lease {lease} belongs to {owner}, not to {asked.user}"
+    if asked.uid != 0 and owner is None and secret_hash is not None:
+        if asked.secret_hash is None:
+            return f"lease {lease} has a secret; give it in SLOTBUS_SECRET"
+        if not hmac.compare_digest(asked.secret_hash.encode(), secret_hash.encode()):
+            return f"lease {lease} has another secret than the one given"
     if slot.phase not in ("unclaimed", "running"):
         return f"lease {lease} is over on this machine: {slot.detail or 'its command has exited'}"
     return None
@@ -264,5 +291,5 @@ def _report(slot: LocalSlot) -> SlotReport:
         user=slot.user,
         uid=slot.uid,
         exit_status=slot.exit_status,
-        detail=slot.detail[:MAX_TEXT_LENGTH],
+        detail=as_text(slot.detail),
     )

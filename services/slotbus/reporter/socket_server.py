@@ -1,11 +1,14 @@
-"""The Unix socket on which this machine's processes reach the reporter."""
+"""The Unix socket on which this machine's processes reach the reporter.
+
+Any user may connect. A caller's pid and uid come from the kernel, and an error on one connection
+closes only that one.
+"""
 
 import asyncio
 import collections
 import contextlib
 import errno
 import os
-import pwd
 import socket
 import stat
 import struct
@@ -15,6 +18,9 @@ from pathlib import Path
 
 from slotbus.messages import MessageError, local
 from slotbus.messages.limits import MAX_SLOTS_PER_NODE
+from slotbus.reporter.slot_events import as_text
+from slotbus.reporter.user_names import UserNames
+from slotbus.runtime.failures import Failures
 from slotbus.runtime.logs import get_logger
 from slotbus.runtime.state_folders import SOCKET_NAME, socket_address
 
@@ -26,7 +32,7 @@ log = get_logger()
 
 @dataclass(frozen=True, eq=False)
 class Caller:
-    """One connection. The kernel vouches for pid and uid; a pid of 0 is in another namespace."""
+    """One connection. A pid of 0 is in another pid namespace."""
 
     pid: int
     uid: int
@@ -37,6 +43,9 @@ class Caller:
         if not self.writer.is_closing():
             self.writer.write(local.frame(reply))
 
+    def refuse(self, detail: str) -> None:
+        self.send(local.Refused(detail=as_text(detail)))
+
 
 class SocketServer:
     def __init__(
@@ -44,9 +53,12 @@ class SocketServer:
         folder: Path,
         on_call: Callable[[Caller, local.Call], None],
         on_hang_up: Callable[[Caller], None],
+        failures: Failures,
     ) -> None:
         self.problem: str | None = None
         self._folder, self._on_call, self._on_hang_up = folder, on_call, on_hang_up
+        self._failures = failures
+        self._names = UserNames()
         self._server: asyncio.Server | None = None
         self._connections: collections.Counter[int] = collections.Counter()
 
@@ -80,25 +92,34 @@ class SocketServer:
                 (self._folder / SOCKET_NAME).unlink()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        caller = _identify(writer)
-        self._connections[caller.uid] += 1
+        with self._failures.contained("answering a call"), contextlib.closing(writer):
+            peer = writer.get_extra_info("socket")
+            credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            pid, uid, _ = _CREDENTIALS.unpack(credentials)
+            self._connections[uid] += 1
+            try:
+                if self._connections[uid] > MAX_CONNECTIONS_PER_USER:
+                    limit = f"a user may have {MAX_CONNECTIONS_PER_USER:,} connections"
+                    Caller(pid, uid, str(uid), writer).refuse(limit)
+                else:
+                    await self._answer(Caller(pid, uid, await self._names.of(uid), writer), reader)
+            except (asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
+                pass
+            finally:
+                self._connections[uid] -= 1
+
+    async def _answer(self, caller: Caller, reader: asyncio.StreamReader) -> None:
         try:
-            if self._connections[caller.uid] > MAX_CONNECTIONS_PER_USER:
-                raise MessageError(f"a user may have {MAX_CONNECTIONS_PER_USER:,} connections")
             while True:
                 header = await reader.readexactly(local.LENGTH_BYTES)
                 raw = await reader.readexactly(local.frame_length(header, local.MAX_CALL_BYTES))
                 self._on_call(caller, local.decode_call(raw))
-                await writer.drain()
+                await caller.writer.drain()
                 await asyncio.sleep(0)  # calls that are already buffered must not stop heartbeats
         except MessageError as error:
-            caller.send(local.Refused(detail=str(error)))
-        except (asyncio.IncompleteReadError, ConnectionError, asyncio.CancelledError):
-            pass
+            caller.refuse(str(error))
         finally:
-            self._connections[caller.uid] -= 1
             self._on_hang_up(caller)
-            writer.close()
 
 
 def _open_to_all(path: Path) -> None:
@@ -110,14 +131,3 @@ def _open_to_all(path: Path) -> None:
         Path(f"/proc/self/fd/{descriptor}").chmod(0o666)
     finally:
         os.close(descriptor)
-
-
-def _identify(writer: asyncio.StreamWriter) -> Caller:
-    peer = writer.get_extra_info("socket")
-    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-    pid, uid, _ = _CREDENTIALS.unpack(credentials)
-    try:
-        user = pwd.getpwuid(uid).pw_name
-    except KeyError:
-        user = str(uid)
-    return Caller(pid, uid, user, writer)

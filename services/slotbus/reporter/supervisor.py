@@ -1,22 +1,31 @@
-"""Carries out what the slot book decides, on real processes and the state folder."""
+"""Carries out what the slot book decides, on real processes and the state folder.
+
+No method awaits, so a heartbeat never sees a decision that is half carried out. No error about one
+job leaves a method: it is counted, the other jobs are served, and that job's slot stays booked
+until its sandbox is seen to be empty.
+"""
 
 import collections
 import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 
 from slotbus.devices.monitor import MachineSnapshot
-from slotbus.isolation import IsolationError, Isolator, Sandbox, processes, reopen
-from slotbus.messages import Attachments, local
+from slotbus.isolation import LABEL_VARIABLE, FoundSandbox, IsolationError, Isolator, processes
+from slotbus.messages import Attachment, Attachments, local
+from slotbus.messages.credentials import hash_secret
 from slotbus.reporter import slot_events as ev
 from slotbus.reporter.device_access import DeviceAccess
-from slotbus.reporter.job import SupervisedJob, vouched_member
+from slotbus.reporter.identity import SandboxLabel, parse_sandbox_name, sandbox_name
+from slotbus.reporter.job import SupervisedJob, verified_process
+from slotbus.reporter.recovery import cards_of, request_id_of
 from slotbus.reporter.slot_events import SlotKey, key_of
 from slotbus.reporter.slots import Patience, SlotBook
 from slotbus.reporter.socket_server import Caller
-from slotbus.reporter.state_folder import JobProcess, State, StateFolder, StoredSlot
-from slotbus.runtime.errors import ConfigError
+from slotbus.reporter.state_folder import JobProcess, State, StateFolder, StoredSlot, to_json
+from slotbus.runtime.failures import Failures
 from slotbus.runtime.logs import get_logger
 
 _SETTLING_MARGIN_S = 5.0
@@ -26,37 +35,48 @@ log = get_logger()
 
 
 class Supervisor:
-    """No method awaits, so a heartbeat never sees a decision that is half carried out."""
-
     def __init__(
         self,
-        node: str,
-        prefix: str,
+        state: State,
         folder: StateFolder,
         isolator: Isolator,
         patience: Patience,
+        failures: Failures,
         on_change: Callable[[], None],
     ) -> None:
-        self._access = DeviceAccess()
+        self.state = state
+        slots = [entry.slot for entry in state.slots]
+        self.book = SlotBook(state.reporter, patience, state.applied, slots)
         self.outcomes: collections.Counter[str] = collections.Counter()
-        self._folder, self._isolator, self._on_change = folder, isolator, on_change
+        self._folder = folder
+        self._isolator = isolator
+        self._patience = patience
+        self._failures = failures
+        self._on_change = on_change
+        self._access = DeviceAccess()
+        self._jobs: dict[SlotKey, SupervisedJob] = {}
         self._callers: dict[str, tuple[Caller, local.Start]] = {}
         self._leaving: dict[SlotKey, Caller] = {}
-        self._is_stranded = self._has_seen_devices = False
-        self._cluster, self._patience = "", patience
+        self._cluster = ""
+        self._is_stranded = False
+        self._is_denial_due = False
         self._try_folder_at = 0.0
-        self._stored = stored = _stored_state(folder, node, prefix)
-        slots = [entry.slot for entry in stored.slots]
-        self.book = SlotBook(stored.reporter, patience, stored.applied, slots)
-        has_rebooted, stored.boot_id = stored.boot_id != processes.boot_id(), processes.boot_id()
-        self._jobs: dict[SlotKey, SupervisedJob] = {}
-        for entry in stored.slots:
+
+    def start(self, snapshot: MachineSnapshot, found: Iterable[FoundSandbox]) -> None:
+        """Take back the stored jobs, and those of the live sandboxes `found` that were not."""
+        has_rebooted = self.state.boot_id != processes.boot_id()
+        self.state.boot_id = processes.boot_id()
+        for entry in self.state.slots:
             if not (has_rebooted or entry.slot.is_final or entry.slot.phase == "unclaimed"):
-                key = key_of(entry.slot.attachment)
-                self._jobs[key] = SupervisedJob(
-                    key, reopen(self._name(key), entry.places), entry.members
-                )
-        self._handle(ev.Restarted(has_rebooted))
+                self._add_job(key_of(entry.slot.attachment), entry.places).restore(entry)
+        # A job that is found is running now, whatever an older state says of its slot.
+        recovered = [self._recovered(sandbox, snapshot) for sandbox in found]
+        self._handle(ev.Restarted(has_rebooted, tuple(filter(None, recovered))))
+        for job in self._jobs.values():
+            with self._contained("restoring a job", job.key):
+                job.sandbox.write_label(self._label(job))
+        self._folder.forward_from(self.state.former_folders if self._jobs else ())
+        self.on_devices(snapshot)
 
     @property
     def refusal(self) -> str | None:
@@ -66,49 +86,41 @@ class Supervisor:
         return self._folder.problem
 
     def is_leased(self, pid: int) -> bool:
-        """Called from the device monitor's thread."""
-        return any(job.sandbox.holds(pid) for job in list(self._jobs.values()))
+        """Called from the device monitor's thread. `poll` counts a sandbox that cannot be read."""
+        for job in list(self._jobs.values()):
+            with contextlib.suppress(Exception):
+                if job.sandbox.holds(pid):
+                    return True
+        return False
 
     def on_cluster(self, cluster: str) -> None:
         """Another cluster has another ledger, whose versions and tokens mean other things."""
-        is_other = self._stored.cluster not in (None, cluster)
+        is_other = self.state.cluster not in (None, cluster)
         self._is_stranded = is_other and self.book.has_processes()
         if self._is_stranded:
-            log.error("Kafka is another cluster now", was=self._stored.cluster, now=cluster)
+            log.error("Kafka is another cluster now", was=self.state.cluster, now=cluster)
         elif is_other:
             log.warning("Kafka is another cluster now; starting afresh", now=cluster)
             self.book.applied = 0
             self.book.slots.clear()
         self._cluster = cluster
         if not self._is_stranded:
-            self._stored.cluster = cluster
+            self.state.cluster = cluster
         self._save()
 
     def on_attachments(self, attachments: Attachments) -> None:
         if self._is_stranded:
             return
-        survivors = set()
-        if attachments.version >= self.book.applied:
-            for key in self.book.strangers(attachments):
-                if (sandbox := self._sandbox(key)).pids():
-                    log.warning("found a job that the state folder lacks", token=key.token)
-                    self._jobs[key] = SupervisedJob(key, sandbox)
-                    survivors.add(key)
-        self._handle(ev.Listed(attachments, frozenset(survivors)))
+        with self._failures.contained("applying attachments"):
+            is_current = attachments.version >= self.book.applied
+            strangers = self.book.strangers(attachments) if is_current else []
+            self._handle(ev.Listed(attachments, frozenset(filter(self._has_survived, strangers))))
+        self._deny_other_devices()
 
     def on_devices(self, snapshot: MachineSnapshot) -> None:
-        """A card that appears, or whose driver recovers, is denied to running jobs too."""
-        is_first = not self._has_seen_devices
-        appeared, self._has_seen_devices = self._access.update(snapshot), True
-        if is_first or not appeared:
-            return
-        for key, job in self._jobs.items():
-            attachment = self.book.slots[key].attachment
-            try:
-                if self._access.knows(attachment):
-                    job.sandbox.deny(appeared & self._access.denied(attachment))
-            except IsolationError as error:
-                log.error("a running job can open a new device", cause=str(error))
+        self._access.update(snapshot)
+        self.state.site.cards = cards_of(snapshot.inventory) or self.state.site.cards
+        self._deny_other_devices()
 
     def on_call(self, caller: Caller, call: local.Call) -> None:
         try:
@@ -119,9 +131,9 @@ class Supervisor:
                     self._on_start(caller, call)
                 case local.Leave():
                     self._on_leave(caller, call)
-        except IsolationError as error:
+        except Exception as error:
             self.outcomes["refused"] += 1
-            caller.send(local.Refused(detail=str(error)))
+            caller.refuse(self._explain("answering a call", error))
 
     def on_hang_up(self, caller: Caller) -> None:
         for ask in [ask for ask, (asker, _) in self._callers.items() if asker is caller]:
@@ -130,28 +142,90 @@ class Supervisor:
                 self._handle(ev.Withdrawn(ask))
 
     def poll(self) -> None:
-        """Notice ended processes and deadlines."""
+        """Notice ended processes and deadlines, and retry what has failed."""
         now = time.monotonic()
-        for key, job in list(self._jobs.items()):
-            if event := job.observe(self.book.slots[key], now):
-                self._handle(event)
+        for key, slot in list(self.book.slots.items()):
+            if slot.is_final or slot.phase == "unclaimed":
+                continue
+            with self._contained("watching a job", key):
+                job = self._job(key)
+                event = job.observe(slot, now)
+                if isinstance(event, ev.MainEnded):
+                    self._end_main(job, None)
+                elif event:
+                    self._handle(event)
         if any(slot.deadline and slot.deadline <= now for slot in self.book.slots.values()):
             self._handle(ev.TimePassed())
         if self._is_stranded and not self.book.has_processes():
             self.on_cluster(self._cluster)
             self._on_change()
+        if self.state.former_folders and not self._jobs:
+            self._folder.stop_forwarding(self.state.former_folders)
+            self.state.former_folders = []
+            self._save()
+        if self._is_denial_due:
+            self._deny_other_devices()
         if self._folder.problem and self._save():
             self._on_change()
+
+    def _recovered(self, sandbox: FoundSandbox, snapshot: MachineSnapshot) -> Attachment | None:
+        """A stand-in for a lost attachment. It holds every card until the pool says which."""
+        _, key = parse_sandbox_name(sandbox.name)
+        if key in self._jobs:
+            return None
+        log.warning("found a job that the state folder lacks", token=key.token)
+        self._add_job(key, sandbox.places)
+        return Attachment(
+            request_id=request_id_of(sandbox),
+            token=key.token,
+            slot=key.slot,
+            reporter=self.state.reporter,
+            held={
+                "node": self.state.node,
+                "profile": {},
+                "devices": [
+                    {"id": device.id, "index": device.index, "share": 1}
+                    for device in snapshot.inventory.devices
+                ],
+            },
+        )
+
+    def _has_survived(self, key: SlotKey) -> bool:
+        """Whether a slot that is new to the book has processes. If that is not known, it has."""
+        with self._contained("restoring a job", key):
+            if not self._job(key).sandbox.pids():
+                del self._jobs[key]
+                return False
+        log.warning("found a job that the state folder lacks", token=key.token)
+        return True
+
+    def _deny_other_devices(self) -> None:
+        """Deny each running job the devices that have been seen since its start."""
+        self._is_denial_due = False
+        for key, job in list(self._jobs.items()):
+            slot = self.book.slots.get(key)
+            if slot is None or slot.is_recovered:
+                continue
+            # A MIG slice shares a file with its siblings, so the job's own files must be known.
+            if self._access.knows(slot.attachment):
+                job.allowed = self._access.allowed(slot.attachment) | (job.allowed or set())
+            if job.allowed is not None:
+                try:
+                    job.deny(self._access.denied(slot.attachment))
+                except Exception as error:
+                    self._is_denial_due = True
+                    self._failures.note("denying a device to a job", error, token=key.token)
+        self._save()
 
     def _welcome(self, caller: Caller) -> local.Welcome:
         is_confining = self._isolator.mode != "environment"
         return local.Welcome(
-            node=self._stored.node,
-            prefix=self._stored.prefix,
+            node=self.state.node,
+            prefix=self.state.prefix,
             user=caller.user,
             isolation=self._isolator.mode,
-            caveat="" if is_confining else self._isolator.caveat,
-            refusal=self._refusal_for(caller) or "",
+            caveat="" if is_confining else ev.as_text(self._isolator.caveat),
+            refusal=ev.as_text(self._refusal_for(caller) or ""),
         )
 
     def _refusal_for(self, caller: Caller) -> str | None:
@@ -178,15 +252,28 @@ class Supervisor:
                 raise IsolationError("the reporter stopped before the process was confined")
             self._callers[start.ask] = (caller, start)
             self._confirm(job, member)
-        elif start.resume:
-            raise IsolationError("the reporter does not know this job")
-        elif refusal := self._refusal_for(caller):
+            return
+        if start.resume:
+            # With no cgroup, a process that attached itself leaves nothing to be found by. If the
+            # state was lost, its slot is unclaimed, and it may claim that as a new caller would.
+            slot = self.book.slots.get(SlotKey(start.token or 0, start.slot or 0))
+            if slot is None or slot.phase != "unclaimed" or start.resume != "main":
+                raise IsolationError("the reporter does not know this job")
+            start = start.model_copy(update={"resume": None})
+        if refusal := self._refusal_for(caller):
             raise IsolationError(refusal)
-        else:
-            vouched_member(caller, start, is_main=False)
-            self._callers[start.ask] = (caller, start)
-            who = caller.user, caller.uid
-            self._handle(ev.Asked(start.ask, start.request_id, *who, start.token, start.slot))
+        verified_process(caller, start, is_main=False)
+        self._callers[start.ask] = (caller, start)
+        asked = ev.Asked(
+            ask=start.ask,
+            request_id=start.request_id,
+            user=caller.user,
+            uid=caller.uid,
+            token=start.token,
+            slot=start.slot,
+            secret_hash=hash_secret(start.request_id, start.secret).hex() if start.secret else None,
+        )
+        self._handle(asked)
 
     def _member(self, caller: Caller, ask: str) -> tuple[SupervisedJob, JobProcess] | None:
         for job in self._jobs.values():
@@ -199,13 +286,13 @@ class Supervisor:
     def _found_again(
         self, caller: Caller, start: local.Start
     ) -> tuple[SupervisedJob, JobProcess] | None:
-        """After the state folder was lost, a caller says which of a slot's processes is which."""
+        """After the state was lost, a caller says which of a slot's processes is which."""
         if not start.resume or start.token is None or start.slot is None:
             return None
         job = self._jobs.get(SlotKey(start.token, start.slot))
         if job is None or not job.sandbox.holds(start.child or caller.pid):
             return None
-        member = vouched_member(caller, start, is_main=start.resume == "main" and not job.main)
+        member = verified_process(caller, start, is_main=start.resume == "main" and not job.main)
         job.enrol(member)
         self._save()
         return job, member
@@ -216,8 +303,12 @@ class Supervisor:
         wait_s = 0.0
         if known := self._member(caller, leave.ask):
             job, member = known
+            slot = self.book.slots[job.key]
+            # Outside the sandbox it would escape SIGKILL with its devices still open.
+            if slot.phase in ("stopping", "stuck") and member.origin and member.process.is_alive():
+                raise IsolationError("the slot is being stopped, so this process must exit")
             self._dismiss(job, member, leave.exit_status or 0)
-            if member.is_main and self.book.slots[job.key].phase == "stopping":
+            if member.is_main and slot.phase == "stopping":
                 self._leaving[job.key] = caller
                 wait_s = self._patience.grace_s + self._patience.stuck_s + _SETTLING_MARGIN_S
         caller.send(local.Left(wait_s=wait_s))
@@ -225,10 +316,15 @@ class Supervisor:
     def _dismiss(self, job: SupervisedJob, member: JobProcess, exit_status: int | None) -> None:
         job.dismiss(member)
         if member.is_main:
-            cause = job.cause_of_death(self.book.slots[job.key])
-            self._handle(ev.MainEnded(job.key, exit_status, cause))
+            self._end_main(job, exit_status)
         else:
             self._save()
+
+    def _end_main(self, job: SupervisedJob, exit_status: int | None) -> None:
+        cause = ""
+        with self._contained("watching a job", job.key):
+            cause = job.cause_of_death(self.book.slots[job.key])
+        self._handle(ev.MainEnded(job.key, exit_status, cause))
 
     def _handle(self, event: ev.Event) -> None:
         events = collections.deque([event])
@@ -237,59 +333,68 @@ class Supervisor:
             slots = dict(self.book.slots)
             actions = self.book.handle(events.popleft(), time.monotonic())
             slots |= self.book.slots
-            events += [outcome for action in actions if (outcome := self._perform(action, slots))]
+            for action in actions:
+                subject = action.ask if isinstance(action, ev.RefuseAsk) else action.key.token
+                with self._failures.contained("acting on a job", job=subject):
+                    if outcome := self._perform(action, slots):
+                        events.append(outcome)
         self._save()
         self._on_change()
 
     def _perform(self, action: ev.Action, slots: dict[SlotKey, ev.LocalSlot]) -> ev.Event | None:
         match action:
             case ev.Launch():
-                self._jobs[action.key] = job = SupervisedJob(action.key, self._sandbox(action.key))
-                if failure := self._admit(job, action.ask, is_main=True):
+                if failure := self._admit(action.key, action.ask, is_main=True):
                     return ev.MainEnded(action.key, None, failure)
                 return ev.Launched(action.key)
             case ev.Join():
-                self._admit(self._jobs[action.key], action.ask, is_main=False)
+                self._admit(action.key, action.ask, is_main=False)
             case ev.RefuseAsk():
                 self._refuse(action.ask, action.detail)
             case ev.Signal():
-                self._jobs[action.key].signal(action.name)
+                self._job(action.key).signal(action.name)
             case ev.Tell():
-                for ask in self._jobs[action.key].members.keys() & self._callers.keys():
+                for ask in self._job(action.key).members.keys() & self._callers.keys():
                     self._callers[ask][0].send(local.Told(text=action.text, ended=action.ended))
             case ev.Settle():
                 self._settle(action.key, slots[action.key])
         return None
 
-    def _admit(self, job: SupervisedJob, ask: str, *, is_main: bool) -> str | None:
+    def _admit(self, key: SlotKey, ask: str, *, is_main: bool) -> str | None:
         """Store, confine, confirm. Gives the reason if the process may not run after all."""
         caller, start = self._callers[ask]
-        attachment = self.book.slots[job.key].attachment
+        attachment = self.book.slots[key].attachment
         try:
-            job.members[ask] = member = vouched_member(caller, start, is_main=is_main)
+            job = self._job(key)
+            member = verified_process(caller, start, is_main=is_main)
+            job.members[ask] = member
             if not self._save():
-                raise IsolationError(self._folder.problem)
-            job.confine(member, attachment, self._access.denied(attachment))
-        except IsolationError as error:
-            if ask in job.members:
-                with contextlib.suppress(IsolationError):
-                    job.dismiss(job.members.pop(ask))
-            self._refuse(ask, str(error))
-            return str(error)
+                raise IsolationError(self._folder.problem or "the reporter cannot save its state")
+            if is_main:
+                job.allowed = self._access.allowed(attachment)
+                job.create_sandbox(attachment, self._access.denied(attachment))
+                job.sandbox.write_label(self._label(job))
+            job.confine(member)
+            self._confirm(job, member)
+        except Exception as error:
+            cause = self._explain("starting a job", error)
+            if key in self._jobs and (refused := self._jobs[key].members.pop(ask, None)):
+                with contextlib.suppress(Exception):  # it may never have been inside
+                    self._jobs[key].dismiss(refused)
+            self._refuse(ask, cause)
+            return cause
         self.outcomes["started"] += 1
         log.info("started", lease=attachment.request_id, pid=member.process.pid, user=caller.user)
-        self._confirm(job, member)
         return None
 
     def _confirm(self, job: SupervisedJob, member: JobProcess) -> None:
         caller, start = self._callers[member.ask]
         attachment = self.book.slots[job.key].attachment
         env = self._access.environment(
-            attachment,
-            self._name(job.key),
-            is_confined=bool(job.sandbox.places),
-            index_mode=start.index_mode,
+            attachment, job.name, is_confined=bool(job.places), index_mode=start.index_mode
         )
+        if not job.places:
+            env[LABEL_VARIABLE] = self._label(job)
         token, slot = job.key
         caller.send(local.Started(token=token, slot=slot, is_main=member.is_main, env=env))
         if attachment.notice:
@@ -298,41 +403,48 @@ class Supervisor:
     def _refuse(self, ask: str, detail: str) -> None:
         self.outcomes["refused"] += 1
         caller, _ = self._callers.pop(ask)
-        caller.send(local.Refused(detail=detail))
+        caller.refuse(detail)
 
     def _settle(self, key: SlotKey, slot: ev.LocalSlot) -> None:
         self.outcomes[slot.phase] += 1
         lease = slot.attachment.request_id
         log.info(slot.phase, lease=lease, status=slot.exit_status, detail=slot.detail)
-        if slot.is_final and key in self._jobs:
-            self._jobs.pop(key).sandbox.remove()
+        if slot.is_final and (job := self._jobs.pop(key, None)):
+            with self._contained("acting on a job", key):
+                job.sandbox.remove()
         if caller := self._leaving.pop(key, None):
             caller.send(local.Left(detail=slot.detail))
 
-    def _name(self, key: SlotKey) -> str:
-        return f"slotbus-{self._stored.reporter}-{key.token}-{key.slot}"
+    def _job(self, key: SlotKey) -> SupervisedJob:
+        """A slot with no job yet gets one in the place where this reporter makes sandboxes."""
+        if key in self._jobs:
+            return self._jobs[key]
+        return self._add_job(key, self._isolator.places(sandbox_name(self.state.reporter, key)))
 
-    def _sandbox(self, key: SlotKey) -> Sandbox:
-        return self._isolator.sandbox(self._name(key))
+    def _add_job(self, key: SlotKey, places: dict[str, str]) -> SupervisedJob:
+        self._jobs[key] = SupervisedJob(key, sandbox_name(self.state.reporter, key), places)
+        return self._jobs[key]
+
+    def _label(self, job: SupervisedJob) -> str:
+        request_id = self.book.slots[job.key].attachment.request_id
+        return to_json(SandboxLabel.of(self.state, request_id))
+
+    def _contained(self, activity: str, key: SlotKey) -> AbstractContextManager[None]:
+        return self._failures.contained(activity, token=key.token)
+
+    def _explain(self, activity: str, error: Exception) -> str:
+        """What to tell a caller. An error that is not a plain refusal is counted as a failure."""
+        if isinstance(error, IsolationError):
+            return ev.as_text(str(error))
+        self._failures.note(activity, error)
+        return f"the reporter failed ({type(error).__name__}); its log has the details"
 
     def _save(self, *, force: bool = False) -> bool:
-        self._stored.applied = self.book.applied
-        self._stored.slots = [
-            StoredSlot(slot=slot, places=job.sandbox.places, members=list(job.members.values()))
-            if (job := self._jobs.get(key))
-            else StoredSlot(slot=slot)
-            for key, slot in self.book.slots.items()
-        ]
-        return self._folder.save(self._stored, force=force)
-
-
-def _stored_state(folder: StateFolder, node: str, prefix: str) -> State:
-    stored, boot_id = folder.load(), processes.boot_id()
-    if stored and (stored.node, stored.prefix) == (node, prefix):
-        return stored
-    if stored and stored.boot_id == boot_id and not all(e.slot.is_final for e in stored.slots):
-        raise ConfigError(
-            f"{folder.path} holds jobs of node {stored.node!r} in pool {stored.prefix!r}; start "
-            "the reporter with those names until they end, or use another --state-dir"
-        )
-    return State(reporter=folder.first_reporter_id(), node=node, prefix=prefix, boot_id=boot_id)
+        with self._failures.contained("saving the state"):
+            self.state.applied = self.book.applied
+            self.state.slots = [
+                self._jobs[key].stored(slot) if key in self._jobs else StoredSlot(slot=slot)
+                for key, slot in self.book.slots.items()
+            ]
+            return self._folder.save(self.state, force=force)
+        return False
