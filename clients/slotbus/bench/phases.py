@@ -70,7 +70,7 @@ async def burst(driver: Driver, bodies: Bodies, count: int) -> Rate:
 
 
 async def steady(driver: Driver, bodies: Bodies, seconds: float) -> Rate:
-    """As fast as answers come. Each grant is paid for with a release, within the time."""
+    """As fast as answers come. Each grant is matched by a release, which is timed too."""
     level = len(driver.held)
     stopwatch = _Stopwatch(driver)
     due: list[Envelope] = []

@@ -1,4 +1,4 @@
-"""The whole of `slotbus bench`."""
+"""Runs every workload of `slotbus bench`, and leaves no service or topic behind."""
 
 import asyncio
 import contextlib

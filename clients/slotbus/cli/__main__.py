@@ -1,3 +1,5 @@
+"""Lets `python -m slotbus.cli` run the command."""
+
 from slotbus.cli.main import main
 
 main()

@@ -1,4 +1,7 @@
-"""What the verbs that talk to the allocator share."""
+"""Connects the verbs that talk to the allocator, and prints its answers.
+
+Answers go to standard output, and progress and warnings to standard error.
+"""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""What the verbs that read the ledger share."""
+"""Loads a copy of the pool for the verbs that read the ledger, and formats its values."""
 
 import asyncio
 import datetime

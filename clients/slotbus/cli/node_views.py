@@ -1,4 +1,4 @@
-"""The slot table, for scripts and for people."""
+"""Prints the slot table for people. What is withheld does not count as free."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence

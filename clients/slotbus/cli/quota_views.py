@@ -1,4 +1,4 @@
-"""Tenants, for people."""
+"""Prints tenants' quotas and use for people."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,4 +1,8 @@
-"""The client for asyncio. `Client` runs one of these on a thread."""
+"""The client for asyncio, which `Client` runs on a thread.
+
+One client serves any number of tasks. It renews each lease that it hands out, and releases them all
+when it closes. A call that is cancelled takes its request back.
+"""
 
 import asyncio
 import contextlib

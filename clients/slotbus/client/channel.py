@@ -1,4 +1,8 @@
-"""One connection that carries many conversations: batched sends, resends and routed answers."""
+"""Sends a client's messages in batches, sends each again until answered, and routes the answers.
+
+Delivery is at least once in both directions. An answer is matched to its message by the nonce, and
+also goes to every watcher of its request id.
+"""
 
 import asyncio
 import contextlib

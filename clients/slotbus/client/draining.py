@@ -1,4 +1,4 @@
-"""Waiting for a drained node to empty."""
+"""Blocks until a drained node has no leases, through outages. Raises if it is uncordoned first."""
 
 import time
 from collections.abc import Callable

@@ -1,4 +1,7 @@
-"""Who is asking: the user's name, tenant and secrets."""
+"""The user's name and tenant, and the secret of each request.
+
+A secret is derived from a key in the user's state folder, so none is stored.
+"""
 
 import contextlib
 import getpass

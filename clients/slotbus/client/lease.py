@@ -1,4 +1,4 @@
-"""A lease as its holder sees it."""
+"""A lease as its holder sees it. Reading a property never blocks, and is safe from any thread."""
 
 import asyncio
 import contextlib

@@ -1,6 +1,7 @@
 """Renews one lease every third of its TTL, and notes what the allocator says of it.
 
-It uses timers, not a task, so that thousands of leases cost little.
+A lease is lost only when the allocator says so; silence makes it `unconfirmed`. This uses timers,
+not a task, so that thousands of leases cost little.
 """
 
 import asyncio

@@ -1,4 +1,7 @@
-"""The blocking client: a face, safe for any number of threads, over one background loop."""
+"""The blocking client. It runs an `AsyncClient` on a background thread.
+
+Any number of threads may share one. It does not survive a fork, and its callbacks may not call it.
+"""
 
 import asyncio
 import atexit

@@ -1,4 +1,4 @@
-"""From a caller's keywords to a message."""
+"""Turns a caller's keywords into a valid message, or raises `InvalidError` with the cause."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, TypeVar

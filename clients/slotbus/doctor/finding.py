@@ -1,3 +1,5 @@
+"""The result of one check. Only `failed` makes `doctor` exit 1."""
+
 from typing import Literal, NamedTuple
 
 

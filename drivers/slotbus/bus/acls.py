@@ -1,4 +1,4 @@
-"""Giving and taking rights. aiokafka has the messages for this, but no calls."""
+"""Sets principals' ACLs to exactly those of their roles. aiokafka has no call for this."""
 
 import asyncio
 from collections.abc import Mapping

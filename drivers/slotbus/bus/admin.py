@@ -1,4 +1,4 @@
-"""Creating, checking and trimming a pool's topics."""
+"""Creates, checks and trims a pool's topics. It never changes an existing topic's settings."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""One process's way into a pool."""
+"""`Bus` opens a process's readers and writers for one pool, and closes them all with itself."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Mapping

@@ -1,4 +1,4 @@
-"""Kafka's failures, in words that say what to do."""
+"""Gives Kafka calls a deadline, and turns their failures into a `BusError` that says what to do."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Where partitions begin and end."""
+"""Asks Kafka where partitions begin and end, and reconnects after any failure."""
 
 import asyncio
 from collections.abc import Collection

@@ -1,4 +1,8 @@
-"""Reading partitions from known offsets, with no consumer group."""
+"""Reads partitions from known offsets, in order, with no consumer group.
+
+After an error no record is skipped or repeated. A position that Kafka has dropped raises
+`OffsetGoneError`.
+"""
 
 import time
 from collections.abc import AsyncIterator, Mapping

@@ -1,4 +1,4 @@
-"""How to reach a pool."""
+"""The brokers, prefix, TLS and credentials by which a process reaches a pool."""
 
 import os
 import re

@@ -1,4 +1,7 @@
-"""Writing records, acknowledged by every in-sync replica."""
+"""Writes records, and returns once every in-sync replica has them.
+
+A write that fails or runs out of time may still have happened, so callers must tolerate a repeat.
+"""
 
 import asyncio
 import functools

@@ -1,4 +1,4 @@
-"""Asks one driver again and again, in a thread that may hang without harm."""
+"""Polls one driver from a thread of its own, so that a call that hangs blocks nothing else."""
 
 import threading
 import time
@@ -19,7 +19,7 @@ class ProbeResult:
 
 
 class Probe:
-    """There is one thread for good, so a call that never returns is never joined by a second."""
+    """It has one thread, so no second call starts while one hangs."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What one look at a device shows, whichever driver looked."""
+"""The values in which every driver reports a device. What is not known is None."""
 
 import re
 from abc import abstractmethod
@@ -71,7 +71,7 @@ class Reading:
         return self.state != "unavailable"
 
     def unseen(self, state: DeviceState, reason: str) -> Self:
-        """The same device with no measurements. One that never counted still does not."""
+        """The same device with no measurements. One that is not counted keeps its state."""
         blank = replace(self, utilization=None, memory_used=None, temperature=None, processes=None)
         return replace(blank, state=state, reason=reason) if self.counts else blank
 

@@ -1,4 +1,4 @@
-"""From a driver's name to a driver: built in, installed by entry point, or a dotted path."""
+"""Loads a driver by name: built in, installed by entry point, or a dotted path."""
 
 import pkgutil
 from importlib.metadata import entry_points

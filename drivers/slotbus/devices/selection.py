@@ -1,4 +1,4 @@
-"""Which of the devices that a driver found this node may offer."""
+"""Chooses the devices that a node offers, by its configuration and the visibility masks."""
 
 import re
 from collections.abc import Callable, Container, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Booked against used: who is on a device, and for how long it has done nothing."""
+"""Works out who is on a device outside any lease, and for how long the device has been idle."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Starting and stopping a broker."""
+"""Runs one broker as a child process, which ends when this process does."""
 
 import os
 import signal

@@ -1,3 +1,5 @@
+"""The error that the local Kafka raises."""
+
 from slotbus.runtime.errors import SlotbusError
 
 

@@ -1,4 +1,4 @@
-"""Ports for a broker to listen on."""
+"""Picks free loopback ports, outside the range that outgoing connections use."""
 
 import errno
 import itertools

@@ -1,4 +1,4 @@
-"""Reading tables as programs and spreadsheets save them."""
+"""Reads CSV files as programs and spreadsheets save them."""
 
 import csv
 import io

@@ -1,3 +1,6 @@
+"""Errors that are shown to people as one line, with no traceback."""
+
+
 class SlotbusError(Exception):
     """A failure whose text tells a person what happened and what to do; no traceback is needed."""
 

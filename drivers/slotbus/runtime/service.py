@@ -1,4 +1,7 @@
-"""Running a service as a process: logs, signals and the health port."""
+"""Runs a service as a process, with its logs and its health port.
+
+SIGTERM or SIGINT cancels it and gives exit status 0. An error is logged and gives 1.
+"""
 
 import asyncio
 import contextlib
@@ -79,7 +82,7 @@ async def _health_port(settings: ServiceSettings, vitals: Vitals) -> AsyncIterat
     if settings.health_port is None:
         yield
         return
-    from aiohttp import web  # megabytes that a service with no port does without
+    from aiohttp import web  # imported late, since it takes megabytes
 
     async def handle(request: web.BaseRequest) -> web.Response:
         status, body = vitals.respond(request.path)

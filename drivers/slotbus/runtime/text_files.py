@@ -1,4 +1,4 @@
-"""Reading the files that people write."""
+"""Reads text files as editors save them, with any byte order mark and line ends."""
 
 import codecs
 from pathlib import Path

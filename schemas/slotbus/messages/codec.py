@@ -1,4 +1,7 @@
-"""msgpack in and out, and errors that name their cause."""
+"""Encodes and decodes messages as msgpack.
+
+An invalid record raises `MessageError`, which names the cause and never quotes a secret.
+"""
 
 import difflib
 from collections.abc import Mapping

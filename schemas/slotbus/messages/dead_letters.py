@@ -1,4 +1,4 @@
-"""What can still be learned from a record that is not a valid message."""
+"""Describes a record that is not a valid message, without quoting any secret in it."""
 
 import contextlib
 from typing import Any, Literal, NamedTuple

@@ -56,14 +56,14 @@ class SlotRecord(TypedDict):
     items: NotRequired[dict[str, list[int | str]]]
 
 
-class _Asked(TypedDict):
+class _RequestFields(TypedDict):
     seq: int
     id: str
     secret: bytes | None  # a hash
     reply: int
 
 
-class Queue(_Asked):
+class Queue(_RequestFields):
     op: Literal["queue"]
     at: float
     terms: TermsRecord
@@ -73,7 +73,7 @@ class Queue(_Asked):
     victims: NotRequired[list[str]]  # only in a snapshot: the leases preempted for it
 
 
-class Grant(_Asked):
+class Grant(_RequestFields):
     """Its `seq` is the lease's fencing token."""
 
     op: Literal["grant"]
@@ -83,7 +83,7 @@ class Grant(_Asked):
     slots: list[SlotRecord]
 
 
-class Close(_Asked):
+class Close(_RequestFields):
     """A request ends with no lease. In a snapshot: any ended request that is still remembered."""
 
     op: Literal["close"]
@@ -287,7 +287,7 @@ Offsets = dict[str, int]
 
 
 class Batch(TypedDict):
-    """One record of `ledger`. It stands if its parent is the last batch that stands before it."""
+    """One record of `ledger`. It is committed if its parent is the last committed batch."""
 
     v: Literal[1]
     type: Literal["batch"]

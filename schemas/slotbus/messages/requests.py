@@ -1,4 +1,4 @@
-"""What clients send to `requests`."""
+"""What clients send to `requests`. Each may be sent again safely, and refuses unknown fields."""
 
 from typing import Annotated, ClassVar, Literal, Self
 

@@ -1,3 +1,6 @@
+"""The error that resource amounts raise, and how it quotes a bad value."""
+
+
 class ResourceError(ValueError):
     """An amount, a size or an operation on profiles is not valid."""
 

@@ -1,4 +1,4 @@
-"""The web application: its routes, its errors, and the guard before them all."""
+"""Assembles the web application. The guard sees every call first, and every error is JSON."""
 
 from importlib.metadata import version
 from pathlib import Path

@@ -160,7 +160,7 @@ def node_cards(
 
 
 def unknown_cards(row: NodeRow, *, is_current: bool) -> NodeCards:
-    """Stands in where `node_cards` fails, and shows no card as free."""
+    """For a row on which `node_cards` fails. It shows no card as free."""
     detail = "its state could not be worked out; the log has the cause"
     cards = tuple(
         CardStatus(row.node, device, _NO_USAGE, "offline", detail, 0.0, ())

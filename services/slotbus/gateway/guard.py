@@ -1,4 +1,7 @@
-"""Who may ask what. No cookie is ever set, so another site's page has nothing to ride on."""
+"""Decides whether an HTTP call is allowed, from its method, path and headers alone.
+
+The gateway sets no cookie, so a page of another site cannot act with a user's rights.
+"""
 
 import hmac
 import ipaddress

@@ -21,7 +21,7 @@ from slotbus.runtime.vitals import Vitals
 
 # A leader writes twice a second, and the table once.
 QUIET_S = 6.0
-# Idleness comes with time alone, so even a node that does not change is looked at this often.
+# A card can turn idle with no change to its row, so such a node is checked this often.
 _RECHECK_S = 5.0
 
 

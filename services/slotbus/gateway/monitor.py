@@ -1,4 +1,4 @@
-"""Everything that the gateway knows of the pool, kept current."""
+"""Follows the pool and its heartbeats, and samples them for the routes and the metrics."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""The routes that look. All are `async`, so that none runs on a thread while the pool changes."""
+"""The read-only routes. All are `async`, so none runs on a thread while the pool changes."""
 
 from functools import partial
 from typing import Annotated, Any

@@ -1,4 +1,4 @@
-"""JSON answers, pages and errors."""
+"""The JSON form of answers, pages and errors. An error has the shape of the wire's."""
 
 import json
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The shapes of answers, for OpenAPI. A test holds the real answers to them."""
+"""The shapes of answers, for OpenAPI only. A test checks the real answers against them."""
 
 from typing import Any, Generic, Literal, TypeVar
 

@@ -1,4 +1,4 @@
-"""The gateway process."""
+"""Runs the gateway. It refuses to listen beyond loopback without a token."""
 
 import asyncio
 import contextlib

@@ -1,3 +1,5 @@
+"""The gateway's settings, and reading or creating its token."""
+
 import contextlib
 import os
 import secrets

@@ -1,4 +1,4 @@
-"""The whole pool in a few numbers, and how they moved."""
+"""Sums up the pool for the dashboard, `top` and metrics, and keeps a day of samples."""
 
 import math
 from collections import Counter, deque

@@ -1,4 +1,4 @@
-"""The local Kafka that keeps its data."""
+"""Runs a local Kafka in the foreground. Its data outlasts the process."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The parts that `up` and `demo` supervise."""
+"""Builds the components that `up` and `demo` supervise: Kafka, and a process for each service."""
 
 import contextlib
 import http.client

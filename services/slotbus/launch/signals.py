@@ -1,4 +1,4 @@
-"""Ending a foreground command in good order."""
+"""Turns the first ending signal into an exception, so that a foreground command cleans up."""
 
 import contextlib
 import signal

@@ -1,4 +1,7 @@
-"""Keeping a set of processes running."""
+"""Starts processes in stages, restarts any that dies, and stops them in reverse order.
+
+A process that exits before it has ever been ready is an error, and is not restarted.
+"""
 
 import time
 from collections.abc import Callable, Sequence

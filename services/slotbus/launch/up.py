@@ -1,4 +1,4 @@
-"""A whole pool from one command."""
+"""Runs Kafka and the services of a pool until a signal. Running jobs outlive it."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The demo's made-up users."""
+"""Makes the requests of the demo's made-up users."""
 
 import concurrent.futures
 import contextlib

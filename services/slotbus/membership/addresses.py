@@ -1,4 +1,4 @@
-"""Where a pool listens."""
+"""Parses and formats the address that a hosted pool listens on."""
 
 import ipaddress
 import re

@@ -1,4 +1,4 @@
-"""A pool's own certificate authority."""
+"""A hosted pool's certificate authority: makes its key, and issues certificates."""
 
 import datetime
 import ipaddress

@@ -1,4 +1,4 @@
-"""All that it takes to join a pool, as one word to paste."""
+"""Encodes a pool's address, authority and one credential as one word to paste."""
 
 import base64
 import hashlib

@@ -1,4 +1,4 @@
-"""Taking up an invitation."""
+"""Joins a pool by invitation. Nothing is saved until the pool has proved who it is."""
 
 import asyncio
 import socket

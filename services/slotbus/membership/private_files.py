@@ -1,4 +1,4 @@
-"""Files that only their owner can read."""
+"""Writes files that only their owner can read, whole or not at all."""
 
 import os
 import tempfile

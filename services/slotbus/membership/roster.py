@@ -1,4 +1,4 @@
-"""Who has a credential for a hosted pool."""
+"""The list of a hosted pool's credentials. A Kafka user name is never used twice."""
 
 import datetime
 import re

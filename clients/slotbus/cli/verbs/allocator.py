@@ -1,3 +1,5 @@
+"""`slotbus allocator`: runs one allocator until a signal."""
+
 from typing import Annotated
 
 import typer

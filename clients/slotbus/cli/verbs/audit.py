@@ -1,3 +1,5 @@
+"""`slotbus audit`: checks a pool's topics against the guarantees."""
+
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 

@@ -1,4 +1,4 @@
-"""`slotbus bench`."""
+"""`slotbus bench`: measures throughput and latency on a pool of its own."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""credentials issue, show, list, withdraw and grant."""
+"""`slotbus credentials`: issues, shows, lists, withdraws and grants access to a pool."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated

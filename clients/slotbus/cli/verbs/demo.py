@@ -1,4 +1,4 @@
-"""`slotbus demo`."""
+"""`slotbus demo`: runs a temporary pool of made-up machines."""
 
 import shlex
 import shutil

@@ -1,3 +1,5 @@
+"""`slotbus doctor`: checks this machine and the pool, and exits 1 if a check fails."""
+
 from typing import TYPE_CHECKING
 
 import typer

@@ -1,4 +1,4 @@
-"""`slotbus fleet`."""
+"""`slotbus fleet`: sends heartbeats for made-up machines until a signal."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`slotbus gateway`."""
+"""`slotbus gateway`: serves the dashboard, the HTTP API and metrics until a signal."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""`slotbus history`: who held what and when, as far back as the ledger reaches."""
+
 import datetime
 import math
 import time

@@ -1,4 +1,4 @@
-"""`slotbus join`."""
+"""`slotbus join`: takes up an invitation, and saves the pool's address and credential."""
 
 import os
 import sys

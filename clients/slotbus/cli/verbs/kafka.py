@@ -1,4 +1,4 @@
-"""`slotbus kafka`."""
+"""`slotbus kafka`: runs a local broker until a signal."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,3 +1,5 @@
+"""`slotbus leases`, `queue` and `explain`. They read the ledger, and need no allocator."""
+
 from collections.abc import Mapping
 from typing import Annotated, Any
 

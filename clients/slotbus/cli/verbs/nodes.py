@@ -1,4 +1,4 @@
-"""nodes."""
+"""`slotbus nodes`: prints the slot table. It needs no allocator."""
 
 import contextlib
 from typing import Annotated

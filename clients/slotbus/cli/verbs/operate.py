@@ -1,4 +1,4 @@
-"""cordon, uncordon, drain, revoke, forget and pool."""
+"""The operator's verbs: `cordon`, `uncordon`, `drain`, `revoke`, `forget` and `pool`."""
 
 import json
 from typing import Annotated, Any

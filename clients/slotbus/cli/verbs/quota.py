@@ -1,4 +1,4 @@
-"""quota set, list and remove."""
+"""`slotbus quota`: sets, lists and removes tenants' quotas."""
 
 from typing import Annotated, Any
 

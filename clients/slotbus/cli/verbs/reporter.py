@@ -1,4 +1,4 @@
-"""`slotbus reporter`."""
+"""`slotbus reporter`: offers this machine to the pool until a signal."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""request, renew and release."""
+"""`slotbus request`, `renew` and `release`: a lease that its holder renews by hand."""
 
 from typing import TYPE_CHECKING, Annotated
 

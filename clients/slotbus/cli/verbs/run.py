@@ -1,4 +1,4 @@
-"""run and exec."""
+"""`slotbus run` and `exec`: run a command in a lease, and exit with its status."""
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator

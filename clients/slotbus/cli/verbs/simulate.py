@@ -1,4 +1,4 @@
-"""`slotbus simulate`."""
+"""`slotbus simulate`: runs the allocator's core on a described fleet, with no Kafka."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`slotbus table`."""
+"""`slotbus table`: runs one worker of the slot table until a signal."""
 
 from typing import Annotated
 

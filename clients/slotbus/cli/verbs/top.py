@@ -1,4 +1,4 @@
-"""`slotbus top`."""
+"""`slotbus top`: shows every GPU, live or once. It reads Kafka, and needs no gateway."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""`slotbus up`."""
+"""`slotbus up`: runs a whole pool on this machine until a signal."""
 
 import os
 from typing import TYPE_CHECKING, Annotated

@@ -64,7 +64,7 @@ class NodeSpec:
 
 @dataclass(frozen=True)
 class ResourceEntry:
-    """One key of a file, with where it stands."""
+    """One key of a file, with the place where it is written."""
 
     key: str
     text: str
@@ -92,7 +92,7 @@ class ResourceEntry:
 
 
 class Entries:
-    """A file's keys. One that is read must not stand twice with different values."""
+    """A file's keys. One that is read must not appear twice with different values."""
 
     def __init__(self, entries: list[ResourceEntry]) -> None:
         self._by_key: dict[str, list[ResourceEntry]] = {}

@@ -16,7 +16,7 @@ from slotbus.resources import GPU
 
 
 def vendor_driver(params: Params) -> SurveyingDriver | None:
-    """Chosen by what is installed, not by what works: a broken driver is no missing one."""
+    """Chosen by what is installed, so a broken driver fails and gives no logical devices."""
     has_amd_card = (params.root / "sys/class/kfd").exists()
     has_nvidia_card = (params.root / "proc/driver/nvidia").exists()
     if has_nvidia_card or not (has_amd_card and rocm_smi.find_tool()):

@@ -76,7 +76,7 @@ class NvidiaSmiDriver(SurveyingDriver):
         ids = [one.id for one in readings if one.kind != "mig"]
         if len(ids) > 1 and ids != self._topology[0]:
             self._topology = ids, Topology()
-            with contextlib.suppress(DriverError):  # cards without links are still cards
+            with contextlib.suppress(DriverError):  # the cards can be offered without their links
                 self._topology = ids, parse_topology(run_tool([self._tool, "topo", "-m"]).text)
         return self._topology[1].applied_to(readings) if len(ids) > 1 else readings
 
@@ -117,7 +117,7 @@ def parse_xml(text: str, names: SliceNames, root: Path | None) -> list[Reading]:
 
 
 def _document(text: str) -> Element:
-    """Warnings or a shell's prompt may stand before and after the document."""
+    """Warnings or a shell's prompt may come before and after the document."""
     start = text.find(_START)
     if start < 0:
         first = " ".join(text.split())[:120] or "nothing"

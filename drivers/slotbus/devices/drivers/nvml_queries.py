@@ -1,4 +1,4 @@
-"""Questions to NVML about one card. Each may fail alone."""
+"""Queries NVML about one card. A query that fails gives None, unless the card is gone."""
 
 import re
 from collections import Counter

@@ -46,7 +46,7 @@ class OpenCLDriver(SurveyingDriver):
             id=name,
             index=index,
             model=model,
-            # A CPU runtime's figure may follow the free memory; what is on sale must not.
+            # A CPU runtime may report the free memory, but the amount offered must stay fixed.
             memory=self._memory.setdefault(name, facts["memory"] or None),
             pci=pci,
             api="opencl",

@@ -80,7 +80,7 @@ def parse_json(text: str, rocm_version: str | None, root: Path | None) -> list[R
 
 
 def _document(text: str) -> dict[str, Any]:
-    """Warnings may stand around the JSON."""
+    """Warnings may come around the JSON."""
     start = re.search(r'\{\s*["}]', text)
     if not start:
         first = " ".join(text.split())[:120] or "nothing"

@@ -1,4 +1,4 @@
-"""Devices that the configuration lists, taken on trust."""
+"""A driver for devices that the configuration lists. It does not check that they exist."""
 
 import os
 import stat

@@ -20,7 +20,7 @@ _HARDWARE = {
     143: "initialisation error",
 }
 _KEPT_EVENTS = 5
-# A card that keeps answering is on the bus.
+# A card that still answers has not fallen off the bus.
 _BUS_HOLD_S = 30
 
 
