@@ -21,11 +21,14 @@ class Site:
     """`far2` is reached by its `address` attribute, and nothing listens for `down`."""
 
     def __init__(self, pool):
-        self.pool, self.keys, self.far_home = pool, pool.dir / "keys", pool.dir / "far"
+        self.pool = pool
+        self.keys = pool.dir / "keys"
+        self.far_home = pool.dir / "far"
         make_keys(self.keys)
         self.far_home.mkdir()
         (self.far_home / ".bashrc").write_text("echo Welcome to the far machine\n")
-        far_env, port = home_in(self.far_home) | {"HOME": self.far_home}, free_port()
+        far_env = home_in(self.far_home) | {"HOME": self.far_home}
+        port = free_port()
         sshd = pool.spawn(sshd_command(self.keys, "127.0.0.1", port, far_env), name="sshd")
         self.hosts = (
             f"Host far1 127.0.0.2\nPort {port}\nHost *\nHostName 127.0.0.1\nPort {free_port()}"

@@ -37,7 +37,8 @@ class Terminal:
     def __init__(self, site, *args, **options):
         self.outer, self.inner = os.openpty()
         termios.tcsetwinsize(self.outer, (31, 97))
-        self.shown, self.modes = b"", termios.tcgetattr(self.inner)
+        self.shown = b""
+        self.modes = termios.tcgetattr(self.inner)
         self.process = site.popen(
             *args,
             **dict.fromkeys(("stdin", "stdout", "stderr"), self.inner) | options,
@@ -77,7 +78,8 @@ def test_arguments_bytes_folder_variables_and_status_cross_unchanged(site, tmp_p
         shutil.copyfileobj(sys.stdin.buffer, sys.stdout.buffer)
         print(json.dumps([sys.argv[1:], os.getcwd(), dict(os.environ)]), file=sys.stderr)
         sys.exit(255)"""
-    data, lease = random.Random(1).randbytes(5_000_000), new_id("job")
+    data = random.Random(1).randbytes(5_000_000)
+    lease = new_id("job")
     env = {"WANDB_MODE": "off line", "SLOTBUS_SECRET": "hush"}
     run = site.popen(*ON_FAR, "--id", lease, "--", *PYTHON, script, *words, cwd=folder, env=env)
     output, errors = run.communicate(data, timeout=120)
@@ -109,7 +111,8 @@ def test_it_says_why_it_waits_and_sigterm_then_reaches_the_job(site, tmp_path):
 
 
 def test_a_terminal_stays_one_and_the_lease_outlasts_a_prompt(site):
-    lease, env = new_id("job"), {"SLOTBUS_SSH": ssh_command(site.keys, site.hosts, "locked")}
+    lease = new_id("job")
+    env = {"SLOTBUS_SSH": ssh_command(site.keys, site.hosts, "locked")}
     script = """
         test -t 0 -a -t 1 -a -t 2 && stty size; read -r name; echo "hello $name"; stty size
         trap 'echo interrupted; exit 9' INT; echo waiting; while :; do sleep 0.1; done"""
@@ -158,7 +161,8 @@ def test_a_job_whose_reader_leaves_gets_sigpipe(site):
 
 @pytest.mark.parametrize("victim", ["ssh", "run"])
 def test_a_dropped_connection_leaves_no_orphan(site, tmp_path, victim):
-    lease, script = new_id("job"), "setsid sleep 600 & echo $! >pid; wait"
+    lease = new_id("job")
+    script = "setsid sleep 600 & echo $! >pid; wait"
     with site.popen(*ON_FAR, "--id", lease, "--", "sh", "-c", script, cwd=tmp_path) as run:
         pid = wait_pid(tmp_path / "pid")
         (ssh,) = psutil.Process(run.pid).children()
@@ -207,7 +211,8 @@ def test_a_name_that_does_not_resolve_comes_with_the_remedy(site):
 def test_a_folder_that_is_missing_there_is_named_and_the_lease_released(site, tmp_path):
     site.wait_free("far1")
     (folder := tmp_path / "gone").mkdir()
-    lease, blocker = new_id("job"), site.pool.wire.request({"gpu": 2}, node="far1")
+    lease = new_id("job")
+    blocker = site.pool.wire.request({"gpu": 2}, node="far1")
     with site.popen(*ON_FAR, "--id", lease, "--", "true", cwd=folder) as run:
         run.stderr.readline()
         folder.rmdir()
@@ -287,7 +292,8 @@ def test_a_detached_job_outlives_its_terminal_and_logs_follows_it(site, tmp_path
 
 @pytest.mark.slow
 def test_a_gang_detaches_on_this_machine_with_no_ssh(site, tmp_path):
-    env, run = {"SLOTBUS_SSH": "false"}, ("run", "--detach", "--gpu", "1", "--count", "2")
+    env = {"SLOTBUS_SSH": "false"}
+    run = ("run", "--detach", "--gpu", "1", "--count", "2")
     script = "echo $SLOTBUS_LEASE_NODE; echo $$ >$RANK; exec sleep 600"
     started = site.pool.cli(*run, "--", "sh", "-c", script, env=env, cwd=tmp_path)
     pids = [wait_pid(tmp_path / rank) for rank in "01"]
@@ -300,7 +306,8 @@ def test_a_gang_detaches_on_this_machine_with_no_ssh(site, tmp_path):
 
 
 def test_a_sweep_run_again_does_only_what_did_not_succeed(site, tmp_path):
-    jobs, ran = tmp_path / "jobs.txt", tmp_path / "ran"
+    jobs = tmp_path / "jobs.txt"
+    ran = tmp_path / "ran"
     lines = ["# first try", "echo a >>ran", "", "echo a >>ran", "echo b >>ran; ls fixed"]
     jobs.write_bytes("\r\n".join(lines).encode("utf-16"))
     sweep = ("run", "--gpu", "1", "--each", "jobs.txt")

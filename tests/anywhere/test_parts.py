@@ -57,7 +57,8 @@ def test_the_record_has_one_writer_and_survives_a_torn_line(tmp_path):
 
 @pytest.mark.parametrize("step", [1, 2, 3, 100])
 def test_labels_do_not_depend_on_how_output_is_cut(step):
-    labels, data = Labels(3), b"one\r\n\n10%\r20%\r\xff\nrest"
+    labels = Labels(3)
+    data = b"one\r\n\n10%\r20%\r\xff\nrest"
     shown = b"".join(labels.add(data[at : at + step]) for at in range(0, len(data), step))
     assert shown + labels.finish() == b"[3] one\r\n[3] \n[3] 10%\r[3] 20%\r[3] \xff\n[3] rest\n"
 

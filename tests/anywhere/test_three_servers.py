@@ -59,12 +59,16 @@ class Server:
     """A network namespace with its own name, home folder, sshd and two cards."""
 
     def __init__(self, name, folder, stack):
-        self.name, self.namespace, self.dir = name, new_id(name), folder
-        self._stack, self.processes = stack, []
+        self.name = name
+        self.namespace = new_id(name)
+        self.dir = folder
+        self._stack = stack
+        self.processes = []
         ip(f"netns add {self.namespace}")
         stack.callback(ip, f"netns delete {self.namespace}")
         ip(f"-n {self.namespace} link set lo up")
-        self.home, self._ssh = self.account("home"), ssh_command(folder / "keys")
+        self.home = self.account("home")
+        self._ssh = ssh_command(folder / "keys")
         self.cards = StandInNvml(folder / name / "nvml", [Card(minor=0), Card(minor=1)])
 
     def account(self, name):

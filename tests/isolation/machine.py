@@ -84,7 +84,10 @@ def machine_in(pool, mode, nvml=None):
 
 class Machine:
     def __init__(self, pool, mode, parent, cgroups, nvml):
-        self.pool, self.mode, self.cgroups, self.node = pool, mode, cgroups, new_id(mode)
+        self.pool = pool
+        self.mode = mode
+        self.cgroups = cgroups
+        self.node = new_id(mode)
         self.dir = pool.dir / self.node
         self.devices = self.dir / "dev"
         self.devices.mkdir(parents=True)
@@ -136,7 +139,8 @@ class Probe:
     """`probe.py` under `slotbus run` or `exec`."""
 
     def __init__(self, machine, request_id, arguments, leave_daemon=False):
-        self.request_id, self._wire = request_id, machine.pool.wire
+        self.request_id = request_id
+        self._wire = machine.pool.wire
         self.dir = machine.dir / new_id("probe")
         self.dir.mkdir()
         command = [sys.executable, "-I", "-S", HERE / "probe.py", machine.devices, self.dir]

@@ -12,7 +12,8 @@ import sys
 import time
 from pathlib import Path
 
-devices, folder = Path(sys.argv[1]), Path(sys.argv[2])
+devices = Path(sys.argv[1])
+folder = Path(sys.argv[2])
 signals = []
 
 

@@ -44,10 +44,11 @@ def minors_of(job):
     return sorted([UNMANAGED, *(MINORS[index] for index in job.indexes)])
 
 
-def test_p4_p5_p6_each_job_opens_and_names_only_its_own_cards(machine):
+def test_each_job_opens_and_names_only_its_own_cards(machine):
     first = machine.run("--gpu", 2)
     first.seen()
-    second, cardless = machine.run("--gpu", 2, "--index-mode"), machine.run("--cpu", 1)
+    second = machine.run("--gpu", 2, "--index-mode")
+    cardless = machine.run("--cpu", 1)
     assert (first.indexes, second.indexes) == ([0, 1], [2, 3])
     assert machine.heartbeat().inventory.isolation == machine.mode
 
@@ -75,7 +76,7 @@ def test_p4_p5_p6_each_job_opens_and_names_only_its_own_cards(machine):
     machine.reporter.restart().wait_ready()  # so that it forgets the fifth card
 
 
-def test_p1_what_a_crashed_job_leaves_is_killed(machine):
+def test_what_a_crashed_job_leaves_is_killed(machine):
     job = machine.run("--gpu", 4, leave_daemon=True)
     os.kill(job.seen()["pid"], signal.SIGKILL)
     assert job.process.wait() == 128 + signal.SIGKILL
@@ -84,7 +85,7 @@ def test_p1_what_a_crashed_job_leaves_is_killed(machine):
     assert "status 137" in job.ending()["detail"]
 
 
-def test_p1_a_card_is_quarantined_while_a_process_outlives_sigkill(machine):
+def test_a_card_is_quarantined_while_a_process_outlives_sigkill(machine):
     if own_cgroup("freezer") is None:
         pytest.skip("needs cgroup v1's freezer, which holds off SIGKILL as a hung driver does")
     job = machine.run("--gpu", 4, leave_daemon=True)
@@ -111,9 +112,10 @@ def test_p1_a_card_is_quarantined_while_a_process_outlives_sigkill(machine):
 
 
 @pytest.mark.parametrize("state_folder", ["kept", pytest.param("lost", marks=pytest.mark.slow)])
-def test_p2_a_restarted_reporter_takes_its_jobs_back(machine, state_folder):
+def test_a_restarted_reporter_takes_its_jobs_back(machine, state_folder):
     job = machine.run("--gpu", 1, leave_daemon=True)
-    before, reporter = job.seen(), machine.heartbeat().reporter
+    before = job.seen()
+    reporter = machine.heartbeat().reporter
     if state_folder == "kept":
         assert machine.reporter.terminate() == 0
     else:
@@ -196,11 +198,12 @@ def test_a_process_can_attach_itself_and_leave_alive(machine):
     assert "status 0" in machine.pool.wire.wait_answer(lease, "ended")["detail"]
 
 
-def test_p4_through_nvml_rule_variables_and_usage_agree(core, tmp_path):
+def test_through_nvml_rule_variables_and_usage_agree(core, tmp_path):
     nvml = StandInNvml(tmp_path, [Card(minor=minor) for minor in MINORS])
     with machine_in(core, "cgroup2", nvml) as machine:
         job = machine.run("--gpu", 1)
-        seen, (index,) = job.seen(), job.indexes
+        seen = job.seen()
+        (index,) = job.indexes
         assert seen["minors"] == minors_of(job)
         assert seen["env"]["CUDA_VISIBLE_DEVICES"] == nvml.uuid(index)
 

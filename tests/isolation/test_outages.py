@@ -9,7 +9,8 @@ def test_a_job_runs_on_while_reporter_allocator_and_kafka_are_killed():
     with own_broker() as broker, Pool(broker.address) as pool:
         pool.start_core()
         with machine_in(pool, "cgroup2") as machine:
-            job, brief = machine.run("--gpu", 2, "--ttl", 5), machine.run("--gpu", 2, "--ttl", 5)
+            job = machine.run("--gpu", 2, "--ttl", 5)
+            brief = machine.run("--gpu", 2, "--ttl", 5)
             own = sorted([UNMANAGED, *(MINORS[index] for index in job.indexes)])
             pid = job.seen()["pid"]
             brief.seen()

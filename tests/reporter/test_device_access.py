@@ -35,7 +35,7 @@ def environment(managed, held, is_confined=True):
         (SLICES + CARDS[1:], SLICES[1:], True, "MIG-1"),
     ],
 )
-def test_p5_numbers_count_the_cards_that_can_be_opened(managed, held, is_confined, mask):
+def test_numbers_count_the_cards_that_can_be_opened(managed, held, is_confined, mask):
     assert environment(managed, held, is_confined)["CUDA_VISIBLE_DEVICES"] == mask
 
 

@@ -53,7 +53,8 @@ def call(folder, message):
 
 
 def test_identity_and_applied_outlast_a_restart_with_no_flags(module_pool):
-    pool, node = module_pool, socket.gethostname()
+    pool = module_pool
+    node = socket.gethostname()
     arguments = ("--resources", "cpus:16;mem:65536")
     reporter = pool.start("reporter", *arguments, env={"SLOTBUS_STATE_DIR": None}).wait_ready()
     listing = {"v": 1, "type": "attachments", "node": node}
@@ -83,7 +84,8 @@ def test_a_folder_of_format_1_opens(module_pool):
 def test_on_another_cluster_it_starts_from_nothing_once_its_jobs_have_ended(module_pool):
     job = module_pool.spawn(["sleep", "300"])
     (slot,) = json.loads(FORMAT_1.read_text())["slots"]
-    slot["places"], slot["members"][0]["process"] = {}, ProcessId.find(job.pid)
+    slot["places"] = {}
+    slot["members"][0]["process"] = ProcessId.find(job.pid)
     reporter = start_on(module_pool, "moved", cluster="earlier", boot_id=boot_id(), slots=[slot])
     reporter.wait_ready()
     assert heartbeats(module_pool, "moved")[-1].slots[0].state == "running"
@@ -100,7 +102,8 @@ def test_on_another_cluster_it_starts_from_nothing_once_its_jobs_have_ended(modu
 
 
 def test_a_newer_state_is_refused_and_a_damaged_one_set_aside(tmp_path):
-    folder, file = StateFolder(tmp_path), tmp_path / "state.json"
+    folder = StateFolder(tmp_path)
+    file = tmp_path / "state.json"
     file.write_text('{"format": 2}')
     with pytest.raises(ConfigError, match="has format 2, and this Slotbus reads format 1"):
         folder.load()
@@ -117,7 +120,8 @@ def test_another_users_state_names_no_process_for_root_to_kill(tmp_path):
 
 
 def test_saving_writes_through_no_link_and_others_cannot_open_the_folder(tmp_path):
-    folder, other = StateFolder(tmp_path / "state"), tmp_path / "other"
+    folder = StateFolder(tmp_path / "state")
+    other = tmp_path / "other"
     other.write_text("kept")
     (folder.path / "state.json.new").hardlink_to(other)
     assert folder.save(State.model_validate_json(FORMAT_1.read_text()))
@@ -164,7 +168,8 @@ async def test_a_user_database_that_hangs_holds_up_neither_the_loop_nor_the_call
 
 
 def test_not_every_hello_costs_a_write_to_disk(module_pool):
-    reporter, writes = module_pool.start_reporter("greeted"), set()
+    reporter = module_pool.start_reporter("greeted")
+    writes = set()
     for _ in range(100):
         call(reporter.state_dir, {"type": "hello"})
         written = (reporter.state_dir / "state.json").stat()
@@ -208,7 +213,7 @@ def test_without_privileges_it_falls_back_to_variables_and_says_so(module_pool):
     reporter.terminate()
 
 
-def test_l7_two_reporters_with_one_name_are_a_conflict_and_add_nothing(pool):
+def test_two_reporters_with_one_name_are_a_conflict_and_add_nothing(pool):
     pool.start_core()
     pool.start_reporter("n1", "cpus:4;mem:1024")
     second = ("--node", "n1", "--resources", "cpus:64;mem:1024", "--state-dir", pool.dir / "twin")

@@ -69,11 +69,12 @@ def test_what_cannot_run_says_why(machine, arguments, status, cause):
     assert "Traceback" not in done.stderr
 
 
-def test_p5_unconfined_cards_keep_their_numbers_and_waiting_jobs_take_turns(machine):
+def test_unconfined_cards_keep_their_numbers_and_waiting_jobs_take_turns(machine):
     held = machine.request({"gpu": 2})
     first = machine.run("--gpu", 2, "--index-mode")
     assert first.seen()["env"]["CUDA_VISIBLE_DEVICES"] == "2,3"
-    second, impatient = machine.run("--gpu", 2), machine.run("--gpu", 2)
+    second = machine.run("--gpu", 2)
+    impatient = machine.run("--gpu", 2)
     second.process.wait_log("is waiting")
     impatient.process.wait_log("is waiting")
     assert impatient.process.terminate() == 128 + signal.SIGTERM
@@ -129,7 +130,7 @@ def test_the_job_has_the_terminal_and_gets_ctrl_c_once(machine):
         os.close(theirs)
 
 
-def test_p1_p2_without_a_cgroup_a_daemon_is_still_found_after_a_restart(machine):
+def test_without_a_cgroup_a_daemon_is_still_found_after_a_restart(machine):
     job = machine.run("--gpu", 4, leave_daemon=True)
     job.seen()
     machine.reporter.restart().wait_ready()
@@ -190,8 +191,9 @@ def test_a_gang_goes_on_until_its_last_slot_is_done(machine):
     assert "status 9" in ranks[1].ending()["detail"]
 
 
-def test_p3_a_reboot_ends_the_attached_leases(machine):
-    job, unattached = machine.run("--gpu", 2), machine.request({"gpu": 2})
+def test_a_reboot_ends_the_attached_leases(machine):
+    job = machine.run("--gpu", 2)
+    unattached = machine.request({"gpu": 2})
     pid = job.seen()["pid"]
     machine.reporter.kill()
     job.process.kill()
@@ -232,7 +234,8 @@ def test_only_the_owner_or_root_may_start_a_process_in_a_lease(machine):
 
 @needs_root
 def test_a_user_finds_roots_reporter_with_no_flag(machine):
-    pool, node = machine.pool, new_id("default")
+    pool = machine.pool
+    node = new_id("default")
     defaults = dict.fromkeys(("SLOTBUS_STATE_DIR", "XDG_STATE_HOME"))
     private = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /var/lib && exec "$@"', "sh"]
     arguments = ["reporter", "--node", node, "--isolation", "environment"]
@@ -254,7 +257,8 @@ def test_a_full_or_read_only_state_folder_refuses_new_jobs_and_harms_none(machin
         wait_for(lambda: cause in str(machine.heartbeat().inventory.problems), "it to be reported")
         assert job.seen()["signals"] == []
 
-    folder, saved = machine.state_dir, (machine.state_dir / "state.json").read_bytes()
+    folder = machine.state_dir
+    saved = (machine.state_dir / "state.json").read_bytes()
     machine.reporter.kill()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64k", "none", folder], check=True)
     try:

@@ -72,7 +72,7 @@ def test_an_exit_is_reported_only_once_empty_and_until_it_is_no_longer_listed(ru
     assert (running.applied, running.reports()) == (10, [])
 
 
-def test_l8_an_old_listing_disowns_nothing(running):
+def test_an_old_listing_disowns_nothing(running):
     assert running.handle(nothing_listed(7), 1) == running.handle(nothing_listed(8), 1) == []
     assert (running.applied, states(running)) == (8, ["running"])
 

@@ -14,8 +14,10 @@ from tests.table.watching import add_node, history, wait_row, wait_totals
 
 
 def write_certificate(folder):
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
-    name, day = x509.Name.from_rfc4514_string("CN=kafka"), datetime.timedelta(days=1)
+    key = ec.generate_private_key(ec.SECP256R1())
+    now = datetime.datetime.now(datetime.UTC)
+    name = x509.Name.from_rfc4514_string("CN=kafka")
+    day = datetime.timedelta(days=1)
     address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
@@ -49,7 +51,7 @@ def secured_broker(folder, port):
     )
 
 
-def test_l6_a_secured_table_rides_out_an_outage_and_expires_only_the_dead(tmp_path):
+def test_a_secured_table_rides_out_an_outage_and_expires_only_the_dead(tmp_path):
     broker = secured_broker(tmp_path, port := free_port())
     access = {"tls_ca": tmp_path / "ca.pem", "sasl_username": "table", "sasl_password": "made-up"}
     try:

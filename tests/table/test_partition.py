@@ -25,7 +25,9 @@ class Rig:
 
     def __init__(self):
         self.now_ms = 1_800_000_000_000
-        self.saved, self.published, self.log = {}, {}, []
+        self.saved = {}
+        self.published = {}
+        self.log = []
         self.failures = []
         self.restart()
         self.tick()
@@ -176,7 +178,8 @@ def test_leaving_stops_a_node_and_a_late_heartbeat_does_not_undo_it(rig):
 def test_only_changes_are_written_and_usage_seldom(rig):
     rig.beat("n1")
     rig.tick()
-    saved, rows = dict(rig.saved), []
+    saved = dict(rig.saved)
+    rows = []
     for second in range(1, 26):
         rig.wait(1)
         rows += rig.beat("n1", 1 + second, usage={"GPU-0": {"utilization": second}})
@@ -222,7 +225,7 @@ def test_a_forgotten_node_leaves_the_changelog_in_the_end(rig):
     assert rig.saved == {}
 
 
-def test_l6_a_backlog_revives_no_dead_node_and_expires_no_live_one(rig):
+def test_a_backlog_revives_no_dead_node_and_expires_no_live_one(rig):
     rig.wait(1, beating=["live", "dead"])
     rig.tick()
     rig.restart()
@@ -239,7 +242,7 @@ def test_l6_a_backlog_revives_no_dead_node_and_expires_no_live_one(rig):
 
 @pytest.mark.parametrize("is_restarted", [True, False], ids=["table", "kafka"])
 @pytest.mark.parametrize("jump_ms", [300_000, -3_600_000], ids=["outage", "clock-back"])
-def test_l6_after_a_break_progress_waits_until_each_node_is_known(rig, is_restarted, jump_ms):
+def test_after_a_break_progress_waits_until_each_node_is_known(rig, is_restarted, jump_ms):
     rig.wait(1, beating=["dead"])
     rig.beat("live")
     rig.tick()
@@ -252,7 +255,7 @@ def test_l6_after_a_break_progress_waits_until_each_node_is_known(rig, is_restar
     assert (row.node, row.state, progress.nodes) == ("dead", "silent", 1)
 
 
-def test_l6_progress_resumes_as_soon_as_every_node_is_heard(rig):
+def test_progress_resumes_as_soon_as_every_node_is_heard(rig):
     rig.beat("n1")
     rig.tick()
     rig.restart()
@@ -261,7 +264,7 @@ def test_l6_progress_resumes_as_soon_as_every_node_is_heard(rig):
     assert progress.total.gpu == 4
 
 
-def test_l6_a_replayed_heartbeat_does_not_revive_a_silent_node(rig):
+def test_a_replayed_heartbeat_does_not_revive_a_silent_node(rig):
     rig.beat("n1")
     last_heard_ms = rig.now_ms = rig.now_ms + 100
     rig.beat("n1", 2)
@@ -295,7 +298,7 @@ RIVALS = {
 
 
 @pytest.mark.parametrize("rival", RIVALS.values(), ids=RIVALS)
-def test_l7_a_rival_is_reported_and_ignored_until_the_incumbent_is_silent(rig, rival):
+def test_a_rival_is_reported_and_ignored_until_the_incumbent_is_silent(rig, rival):
     rig.beat("n1", incarnation="start-0")
     assert rig.beat("n1")[0].incarnation == "start-1"
     start = len(rig.log)
@@ -315,7 +318,7 @@ def test_l7_a_rival_is_reported_and_ignored_until_the_incumbent_is_silent(rig, r
     assert (row.state, row.total.gpu, row.conflict) == ("alive", 8, None)
 
 
-def test_l7_a_conflict_ends_when_the_rival_goes_quiet(rig):
+def test_a_conflict_ends_when_the_rival_goes_quiet(rig):
     rig.beat("n1")
     assert rig.beat("n1", **RIVALS["other machine"])[0].conflict
     (row,) = rows_in(rig.wait(9, beating=["n1"]))
@@ -448,7 +451,7 @@ def test_an_error_about_one_node_costs_only_its_row(rig, monkeypatch, method):
 
 
 @pytest.mark.parametrize("damage", ["stale", "removed", "higher version"])
-def test_l8_an_overwritten_row_is_repaired(rig, damage):
+def test_an_overwritten_row_is_repaired(rig, damage):
     (old,) = rig.beat("n1")
     rig.beat("n1", 2, slots=[{"request_id": "job", "state": "running"}])
     rig.assign("n1", 3, {"gpu": 1})
@@ -461,7 +464,7 @@ def test_l8_an_overwritten_row_is_repaired(rig, damage):
     assert row.version > version
 
 
-def test_l8_a_forgotten_row_that_comes_back_is_removed_again(rig):
+def test_a_forgotten_row_that_comes_back_is_removed_again(rig):
     (old,) = rig.beat("n1")
     rig.wait(9)
     rig.assign("n1", 1, forgotten=True)
@@ -471,10 +474,11 @@ def test_l8_a_forgotten_row_that_comes_back_is_removed_again(rig):
 
 
 @pytest.mark.parametrize("lost", ["last changelog write", "whole changelog", "last row"])
-def test_l8_a_lost_write_never_takes_a_row_back(rig, lost):
+def test_a_lost_write_never_takes_a_row_back(rig, lost):
     rig.beat("n1")
     rig.tick()
-    saved, published = dict(rig.saved), dict(rig.published)
+    saved = dict(rig.saved)
+    published = dict(rig.published)
     rig.beat("n1", 2, slots=[{"request_id": "job", "state": "running"}])
     (last,) = rig.assign("n1", 3, {"gpu": 1})
     rig.tick()
@@ -491,7 +495,8 @@ def test_l8_a_lost_write_never_takes_a_row_back(rig, lost):
 def test_versions_rise_even_if_every_record_of_the_table_is_lost(rig):
     for seq in range(1, 100):
         (last,) = rig.beat("n1", seq, applied=seq)
-    rig.saved, rig.published = {}, {}
+    rig.saved = {}
+    rig.published = {}
     rig.restart()
     rig.tick()
     assert rig.beat("n1", 100)[0].version > last.version

@@ -57,7 +57,7 @@ def test_a_node_is_joined_cordoned_silenced_forgotten_and_brought_back(shared):
     wait_row(shared, name, state="stopped")
 
 
-def test_l5_a_senders_clock_has_no_say(shared):
+def test_a_senders_clock_has_no_say(shared):
     shared.wire.send(b"", "dead-letters")  # so that the producer exists
     for name, skew_ms in {"ahead": 3_500_000, "behind": -3_500_000}.items():
         sent_ms = shared.wire.send(b"", "dead-letters").timestamp
@@ -73,7 +73,7 @@ def test_l5_a_senders_clock_has_no_say(shared):
         assert 3000 < silent.since_ms - alive.reported_ms < 600_000
 
 
-def test_l7_two_reporters_with_one_name_neither_flap_nor_double(shared):
+def test_two_reporters_with_one_name_neither_flap_nor_double(shared):
     name = new_id("twin")
     first = add_node(shared, name)
     wait_row(shared, name, state="alive")
@@ -92,7 +92,7 @@ def test_l7_two_reporters_with_one_name_neither_flap_nor_double(shared):
     assert history(shared, name)[-1].conflict is None
 
 
-def test_l8_a_stale_row_is_repaired_and_an_old_assignment_ignored(shared):
+def test_a_stale_row_is_repaired_and_an_old_assignment_ignored(shared):
     name = new_id("node")
     add_node(shared, name)
     old = wait_row(shared, name, state="alive")
@@ -156,8 +156,9 @@ def test_health_and_metrics(shared):
     assert {("lag_seconds",), ("heartbeat_age_seconds",)} <= samples.keys()
 
 
-def test_l6_workers_share_take_over_and_recover_without_harm_to_any_row(pool):
-    first, second = start_table(pool), start_table(pool)
+def test_workers_share_take_over_and_recover_without_harm_to_any_row(pool):
+    first = start_table(pool)
+    second = start_table(pool)
     names = [f"n{number}" for number in range(8)]
     for name in names:
         add_node(pool, name)
@@ -203,7 +204,8 @@ def saved_keys(pool):
 
 
 def assert_progress_follows_its_rows(pool, after_ms):
-    rows, checked = collections.defaultdict(dict), 0
+    rows = collections.defaultdict(dict)
+    checked = 0
     for record in pool.wire.raw_records("slot-table"):
         item = decode_table_record(record.value)
         assert item.partition == record.partition

@@ -53,7 +53,8 @@ class _Connection:
     """One connection."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._reader, self._writer = reader, writer
+        self._reader = reader
+        self._writer = writer
 
     @classmethod
     async def call(cls, folder: Path, call: local.Call) -> Self:
@@ -76,7 +77,8 @@ class _Connection:
 
 class LocalReporter:
     def __init__(self, folder: Path, welcome: local.Welcome) -> None:
-        self.folder, self.welcome = folder, welcome
+        self.folder = folder
+        self.welcome = welcome
 
     @classmethod
     async def find(
@@ -195,9 +197,12 @@ class SlotHandle:
         connection: _Connection,
         told: OnTold,
     ) -> None:
-        self.env, self.is_main = started.env, started.is_main
-        self.token, self.slot = started.token, started.slot
-        self._folder, self._on_told = folder, told
+        self.env = started.env
+        self.is_main = started.is_main
+        self.token = started.token
+        self.slot = started.slot
+        self._folder = folder
+        self._on_told = told
         role = "main" if started.is_main else "guest"
         self._resume = start.model_copy(
             update={"token": started.token, "slot": started.slot, "resume": role}

@@ -67,7 +67,9 @@ class Residence:
 
     def __init__(self, request_id: str, attached: SlotHandle, vacancy: threading.Lock) -> None:
         self.env = attached.env
-        self._request_id, self._attached, self._vacancy = request_id, attached, vacancy
+        self._request_id = request_id
+        self._attached = attached
+        self._vacancy = vacancy
         self._before = {name: os.environ.get(name) for name in self.env}
         os.environ.update(self.env)
 

@@ -35,7 +35,8 @@ async def where_allowed(terms: Terms, machines: Machines, *, anywhere: bool) -> 
     if anywhere:
         # Its user has chosen the machine, so a job with no GPU may run there too.
         return {"gpu_resources": True, **terms} if terms.get("node") else terms
-    node, state_dir = terms.get("node"), machines.state_dir
+    node = terms.get("node")
+    state_dir = machines.state_dir
     reporter = await LocalReporter.find(machines.prefix, node=node, state_dir=state_dir)
     return reporter.terms_here(terms, machines.prefix)
 
@@ -44,12 +45,16 @@ class RemoteRun:
     def __init__(
         self, client: AsyncClient, machines: Machines, task: Task, say: Callable[[str], None]
     ) -> None:
-        self._client, self._machines, self._task, self._say = client, machines, task, say
+        self._client = client
+        self._machines = machines
+        self._task = task
+        self._say = say
         self._ranks: Ranks | None = None
 
     async def run(self, terms: Terms, on_queued: OnQueued) -> RunResult:
         """A signal before the start withdraws the request, and gives 128 + N. Closes the client."""
-        work, interruptions = asyncio.ensure_future(self._run(terms, on_queued)), []
+        work = asyncio.ensure_future(self._run(terms, on_queued))
+        interruptions = []
 
         def pass_on(number: int) -> None:
             is_passed_on = self._ranks is not None and self._ranks.signal(number)

@@ -24,7 +24,8 @@ async def copy_logs(
     follow: bool,
 ) -> None:
     places = noted_places(settings.prefix, request_id) or await _ask_pool(settings, request_id)
-    streams, is_gang = Streams(say), len(places) > 1
+    streams = Streams(say)
+    is_gang = len(places) > 1
 
     async def copy(rank: int, place: Place) -> None:
         link = await machines.connect(place, links)
@@ -45,7 +46,8 @@ async def copy_logs(
 
 async def _ask_pool(settings: BusSettings, request_id: str) -> list[Place]:
     """From the answers, which any client may read and which outlast the lease."""
-    grants, key = [], request_id.encode(errors="replace")
+    grants = []
+    key = request_id.encode(errors="replace")
     async with Bus(settings) as bus:
         await bus.find_topics(topics.MATCHES)
         reader = bus.reader(await bus.start_offsets(bus.partitions(topics.MATCHES)))

@@ -21,7 +21,9 @@ class MachineError(SlotbusError):
 
     def __init__(self, node: str, failure: Failure) -> None:
         super().__init__(failure.detail)
-        self.node, self.exit_status, self.is_taken = node, failure.exit_status, failure.is_taken
+        self.node = node
+        self.exit_status = failure.exit_status
+        self.is_taken = failure.is_taken
 
 
 class _Complaints(asyncio.Protocol):
@@ -45,7 +47,8 @@ class _Complaints(asyncio.Protocol):
 class Link:
     def __init__(self, node: str, child: "subprocess.Popen[bytes]", *, is_ssh: bool) -> None:
         self.node = node
-        self._child, self._is_ssh = child, is_ssh
+        self._child = child
+        self._is_ssh = is_ssh
         self._reader = asyncio.StreamReader(_BUFFER_BYTES)
         self._complaints = _Complaints(None)
         self._writer: asyncio.WriteTransport | None = None
@@ -57,7 +60,8 @@ class Link:
         cls, node: str, command: Sequence[str], *, is_ssh: bool, say: Callable[[str], None] | None
     ) -> Self:
         """Not asyncio's subprocess, which waits for pipes that a shared ssh master keeps open."""
-        loop, pipe = asyncio.get_running_loop(), subprocess.PIPE
+        loop = asyncio.get_running_loop()
+        pipe = subprocess.PIPE
         try:
             child = subprocess.Popen(  # noqa: ASYNC220
                 command, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=not is_ssh

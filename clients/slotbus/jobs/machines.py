@@ -46,7 +46,8 @@ class Machines:
         self, prefix: str, state_dir: Path | None, say: Callable[[str], None], *, may_ask: bool
     ) -> None:
         """With `may_ask`, ssh may prompt on the terminal, for one machine at a time."""
-        self.prefix, self.state_dir = prefix, state_dir
+        self.prefix = prefix
+        self.state_dir = state_dir
         self._ssh = ssh.Ssh(may_ask=may_ask)
         is_attended = may_ask and _has_terminal()
         self._say = say if is_attended else None

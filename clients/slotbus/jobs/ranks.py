@@ -54,7 +54,8 @@ class RankOutput:
         self.unread: set[int] = set()
 
     async def add(self, body: bytes) -> None:
-        number, data = body[0], body[1:]
+        number = body[0]
+        data = body[1:]
         await self._write(number, self._labels[number].add(data) if self._labels else data)
 
     async def finish(self) -> None:
@@ -90,8 +91,11 @@ class Ranks:
     ) -> None:
         self.started = 0
         self.was_interrupted = False
-        self._task, self._lease, self._places = task, lease, places
-        self._machines, self._streams = machines, streams
+        self._task = task
+        self._lease = lease
+        self._places = places
+        self._machines = machines
+        self._streams = streams
         self._links: list[Link] = []
         self._is_over = False
 
@@ -130,7 +134,9 @@ class Ranks:
         return ending
 
     async def _prepare(self, rank: int, links: contextlib.AsyncExitStack) -> tuple[Link, int]:
-        task, machines, place = self._task, self._machines, self._places[rank]
+        task = self._task
+        machines = self._machines
+        place = self._places[rank]
         order = Order(
             *(machines.prefix, self._lease.request_id, self._lease.token, rank, place.node),
             arguments=task.arguments,
@@ -181,7 +187,8 @@ class Ranks:
         self.stop()
 
     async def _follow(self, rank: int) -> RankExit:
-        link, ending = self._links[rank], RankExit(rank, 0)
+        link = self._links[rank]
+        ending = RankExit(rank, 0)
         output = RankOutput(self._streams, rank if len(self._links) > 1 else None)
         has_started = False
         try:
@@ -197,7 +204,8 @@ class Ranks:
                         case FrameKind.EVICTED, _:
                             ending = dataclasses.replace(ending, was_evicted=True)
                         case FrameKind.STARTED, _:
-                            self.started, has_started = self.started + 1, True
+                            self.started = self.started + 1
+                            has_started = True
                             if self._task.detach:
                                 return ending
                             running.enter_context(self._streams.feeding(link))

@@ -104,10 +104,13 @@ class Relay:
     """A thread for each thing that can block, so that a signal never waits behind data."""
 
     def __init__(self, caller: CallerPipe, pid: int, plumbing: Plumbing) -> None:
-        self._caller, self._pid, self._plumbing = caller, pid, plumbing
+        self._caller = caller
+        self._pid = pid
+        self._plumbing = plumbing
         self._typed: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._unread: set[int] = set()
-        self._is_over = self._is_stopping = False
+        self._is_over = False
+        self._is_stopping = False
 
     def run(self, events: int, *, until_started: bool) -> None:
         pumps = [_thread(self._pump, *output) for output in self._plumbing.outputs.items()]

@@ -49,7 +49,8 @@ def supervise(command: Command, main: Callable[[], Awaitable[int]]) -> int:
     """Run `main`. A signal before the command starts cancels it, and gives 128 + N."""
 
     async def interruptible() -> int:
-        task, signals = asyncio.ensure_future(main()), []
+        task = asyncio.ensure_future(main())
+        signals = []
 
         def interrupt(number: int) -> None:
             signals.append(number)

@@ -26,7 +26,8 @@ class Labels:
     """Puts a label before each line, and holds a line back until it is whole."""
 
     def __init__(self, rank: int) -> None:
-        self._label, self._rest = b"[%d] " % rank, b""
+        self._label = b"[%d] " % rank
+        self._rest = b""
 
     def add(self, data: bytes) -> bytes:
         """A carriage return ends a line too, so that a progress bar is seen to move."""
@@ -38,7 +39,8 @@ class Labels:
         return whole + self.finish() if len(self._rest) >= CHUNK_BYTES else whole
 
     def finish(self) -> bytes:
-        rest, self._rest = self._rest, b""
+        rest = self._rest
+        self._rest = b""
         return self._label + rest + b"\n" if rest else b""
 
 

@@ -49,8 +49,11 @@ class Sweep:
         watcher: Watcher,
     ) -> None:
         self.interruption: int | None = None
-        self._client, self._machines, self._task = client, machines, task
-        self._folder, self._watcher = folder, watcher
+        self._client = client
+        self._machines = machines
+        self._task = task
+        self._folder = folder
+        self._watcher = watcher
         self._addresses = Addresses(client.nodes)
         self._queue_places = asyncio.Semaphore(MOST_QUEUED)
         self._workers: dict[asyncio.Task[None], Ranks | None] = {}
@@ -60,7 +63,8 @@ class Sweep:
 
     async def run(self, lines: list[Line], terms: Terms, most_at_once: int) -> None:
         """Raises, once the running jobs have ended, if no more could start. Closes the client."""
-        terms, waiting = {"wait_s": _DEFAULT_WAIT_S, **terms}, iter(lines)
+        terms = {"wait_s": _DEFAULT_WAIT_S, **terms}
+        waiting = iter(lines)
 
         async def work() -> None:
             try:
@@ -147,9 +151,11 @@ class Sweep:
         """None if a machine could not start it. Else that machine would fail every line in turn."""
         places = await self._addresses.places([slot.node for slot in lease.slots])
         task = dataclasses.replace(self._task, arguments=line.arguments)
-        log, began = self._folder.open_log(line), time.monotonic()
+        log = self._folder.open_log(line)
+        began = time.monotonic()
         streams = LogStreams(log)
-        ranks, is_ready = Ranks(task, lease, places, self._machines, streams), False
+        ranks = Ranks(task, lease, places, self._machines, streams)
+        is_ready = False
 
         def on_ready() -> None:
             nonlocal is_ready

@@ -28,7 +28,8 @@ class Line:
 
 def read_lines(path: Path, command: Sequence[str]) -> list[Line]:
     """A line is a shell's command or, after a `command`, further arguments for that."""
-    lines, seen = [], collections.Counter[str]()
+    lines = []
+    seen = collections.Counter[str]()
     for number, raw in enumerate(read_text(path).split("\n"), 1):
         text = raw.strip()
         if not text or text.startswith("#"):
@@ -50,7 +51,9 @@ def read_lines(path: Path, command: Sequence[str]) -> list[Line]:
 def _words(text: str) -> list[str]:
     """As in a shell, and unlike in shlex, `#` begins a comment only at the start of a word."""
     lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace_split, lexer.commenters, words = True, "", []
+    lexer.whitespace_split = True
+    lexer.commenters = ""
+    words = []
     while not text[lexer.instream.tell() :].lstrip().startswith("#"):  # type: ignore[attr-defined]
         if (word := lexer.get_token()) is None:
             break

@@ -11,13 +11,19 @@ from pathlib import Path
 from slotbus.isolation.base import DeviceNumber
 
 _SYSCALLS = {"x86_64": 321, "aarch64": 280, "riscv64": 280, "ppc64le": 361}
-_PROG_LOAD, _PROG_ATTACH = 5, 8
-_PROG_TYPE_CGROUP_DEVICE, _ATTACH_CGROUP_DEVICE = 15, 6
+_PROG_LOAD = 5
+_PROG_ATTACH = 8
+_PROG_TYPE_CGROUP_DEVICE = 15
+_ATTACH_CGROUP_DEVICE = 6
 # Every program on the way to the root must allow an access, so a child cgroup cannot undo this.
 _ALLOW_MULTI = 2
 _CHARACTER_DEVICE = 2
 
-_LOAD_WORD, _AND, _SET, _SKIP_UNLESS_EQUAL, _EXIT = 0x61, 0x57, 0xB7, 0x55, 0x95
+_LOAD_WORD = 0x61
+_AND = 0x57
+_SET = 0xB7
+_SKIP_UNLESS_EQUAL = 0x55
+_EXIT = 0x95
 _VERDICT, _CONTEXT, _KIND, _MAJOR, _MINOR = range(5)
 
 

@@ -101,7 +101,8 @@ class SimulatedFleet:
             # A slow write makes the next batch larger, not every node later.
             steps = max(int((time.monotonic() - sent_to) / step_s), 1)
             sent_to += steps * step_s
-            due, self._changed = self._changed, set()
+            due = self._changed
+            self._changed = set()
             due.update(*itertools.islice(batches, min(steps, _BATCHES_PER_INTERVAL)))
             if due:
                 await uplink.send(functools.partial(self._heartbeats, due))

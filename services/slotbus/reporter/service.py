@@ -30,7 +30,9 @@ from slotbus.runtime.state_folders import default_folder
 from slotbus.runtime.vitals import Vitals
 
 _LEAST_BETWEEN_HEARTBEATS_S = 0.02
-_WATCH_STOPPING_S, _WATCH_RUNNING_S, _WATCH_IDLE_S = 0.1, 0.5, 2.5
+_WATCH_STOPPING_S = 0.1
+_WATCH_RUNNING_S = 0.5
+_WATCH_IDLE_S = 2.5
 
 log = get_logger()
 
@@ -193,7 +195,8 @@ class Reporter:
         return [cause for cause in (self._supervisor.refusal, self._server.problem) if cause]
 
     def _inventory(self) -> Inventory:
-        found, quarantined = self._monitor.snapshot().inventory, self._supervisor.book.quarantined()
+        found = self._monitor.snapshot().inventory
+        quarantined = self._supervisor.book.quarantined()
         devices = [
             device.model_copy(update={"state": "quarantined", "reason": quarantined[device.id]})
             if device.id in quarantined

@@ -183,7 +183,8 @@ class SlotBook:
             if slot.is_final:
                 continue
             if event.has_rebooted:
-                slot.phase, slot.detail = "rebooted", "the machine restarted"
+                slot.phase = "rebooted"
+                slot.detail = "the machine restarted"
             elif slot.phase == "unclaimed":
                 slot.deadline = now + self._patience.unclaimed_s
             elif slot.phase == "launching":
@@ -227,11 +228,13 @@ class SlotBook:
         slot = self.slots[key]
         if slot.phase in ("stopping", "stuck"):
             return []
-        slot.phase, slot.deadline = "stopping", kill_at
+        slot.phase = "stopping"
+        slot.deadline = kill_at
         return [Signal(key, "SIGTERM")]
 
     def _close(self, key: SlotKey) -> list[Action]:
-        self.slots[key].phase, self.slots[key].deadline = "exited", None
+        self.slots[key].phase = "exited"
+        self.slots[key].deadline = None
         return [Settle(key)]
 
     def _answer_asks(self) -> list[Action]:
@@ -248,8 +251,10 @@ class SlotBook:
             elif slot.phase == "running":
                 actions.append(Join(asked.ask, key))
             else:
-                slot.phase, slot.deadline = "launching", None
-                slot.user, slot.uid = asked.user, asked.uid
+                slot.phase = "launching"
+                slot.deadline = None
+                slot.user = asked.user
+                slot.uid = asked.uid
                 actions.append(Launch(asked.ask, key))
         return actions
 

@@ -56,7 +56,9 @@ class SocketServer:
         failures: Failures,
     ) -> None:
         self.problem: str | None = None
-        self._folder, self._on_call, self._on_hang_up = folder, on_call, on_hang_up
+        self._folder = folder
+        self._on_call = on_call
+        self._on_hang_up = on_hang_up
         self._failures = failures
         self._names = UserNames()
         self._server: asyncio.Server | None = None
@@ -85,7 +87,8 @@ class SocketServer:
         self.problem = None
 
     def close(self) -> None:
-        server, self._server = self._server, None
+        server = self._server
+        self._server = None
         if server:
             server.close()
             with contextlib.suppress(OSError):

@@ -24,7 +24,9 @@ class Uplink:
     def __init__(
         self, bus: Bus, nodes: Collection[str], vitals: Vitals, on_cluster: Callable[[str], None]
     ) -> None:
-        self._bus, self._vitals, self._on_cluster = bus, vitals, on_cluster
+        self._bus = bus
+        self._vitals = vitals
+        self._on_cluster = on_cluster
         self._keys = {node.encode() for node in nodes}
         self._writer = bus.writer()
         self._reader = bus.reader({})

@@ -31,7 +31,8 @@ class RawHeartbeat(NamedTuple):
     def read(cls, raw: bytes | None) -> Self:
         body = unpack(raw, MAX_HEARTBEAT_BYTES)
         rest = body.copy()
-        seq, usage = rest.pop("seq", None), rest.pop("usage", None)
+        seq = rest.pop("seq", None)
+        usage = rest.pop("usage", None)
         if type(seq) is not int or not 0 <= seq < 2**63 or body.get("type") != "heartbeat":
             seq = Heartbeat.decode(raw).seq  # raises, and names the cause
         try:
@@ -72,7 +73,8 @@ class HeartbeatPart:
 
     def with_usage(self, beat: RawHeartbeat, time_ms: int) -> "HeartbeatPart":
         """For a heartbeat that has the content of this one."""
-        usage, whose = _packed_usage(Usage.from_wire(beat.body)), (self.reporter, self.incarnation)
+        usage = _packed_usage(Usage.from_wire(beat.body))
+        whose = (self.reporter, self.incarnation)
         return HeartbeatPart(*whose, beat.seq, time_ms, self.total, self.packed, usage)
 
     def is_newer_than(self, other: "HeartbeatPart") -> bool:

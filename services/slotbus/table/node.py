@@ -84,7 +84,9 @@ class NodeEntry:
             if len(self.superseded) > _INCARNATIONS_KEPT:
                 del self.superseded[next(iter(self.superseded))]
         self.superseded.pop(report.incarnation, None)
-        self.report, self.seq, self.heard_ms = report, report.seq, report.time_ms
+        self.report = report
+        self.seq = report.seq
+        self.heard_ms = report.time_ms
 
     def hear_rival(self, incarnation: str, time_ms: int, timeout_ms: int) -> bool:
         """True if this shows, for the first time, that the rival is a clone."""
@@ -99,7 +101,8 @@ class NodeEntry:
 
     def learn(self, row: NodeRow) -> bool:
         """Take what is newer in a row of another owner's. True if its heartbeat was."""
-        report, booking = HeartbeatPart.of(row, row.reported_ms), AssignmentPart.recalled(row)
+        report = HeartbeatPart.of(row, row.reported_ms)
+        booking = AssignmentPart.recalled(row)
         # `withheld` changes with no new assignment version, so the row's version breaks a tie.
         if (booking.version, row.version) > (self.booking.version, self.version):
             self.booking = booking
@@ -112,9 +115,12 @@ class NodeEntry:
             is_newer = is_rejudged or report.is_newer_than(self.report)
         if is_newer:
             self.show(report)
-            self.content = self.usage = b""
+            self.content = b""
+            self.usage = b""
             self.liveness = "alive" if row.state in ("alive", "cordoned") else row.state
-            self.state, self.since_ms, self.conflict = row.state, row.since_ms, row.conflict
+            self.state = row.state
+            self.since_ms = row.since_ms
+            self.conflict = row.conflict
         return is_newer
 
     def amounts(self) -> NodeAmounts | None:
@@ -127,7 +133,8 @@ class NodeEntry:
             return None
         state = "cordoned" if self.is_alive and self.booking.cordons_node else self.liveness
         if state != self.state:
-            self.state, self.since_ms = state, now_ms
+            self.state = state
+            self.since_ms = now_ms
         fields = {
             "v": 1,
             "type": "node",

@@ -14,7 +14,8 @@ class Outbox:
     def __init__(self, writer: Writer) -> None:
         self._writer = writer
         self._waiting: dict[object, Envelope] = {}
-        self._has_work, self._is_empty = asyncio.Event(), asyncio.Event()
+        self._has_work = asyncio.Event()
+        self._is_empty = asyncio.Event()
         self._is_empty.set()
 
     def __len__(self) -> int:
@@ -35,7 +36,8 @@ class Outbox:
         while True:
             await self._has_work.wait()
             self._has_work.clear()
-            envelopes, self._waiting = list(self._waiting.values()), {}
+            envelopes = list(self._waiting.values())
+            self._waiting = {}
             for start in range(0, len(envelopes), _BATCH_RECORDS):
                 batch = envelopes[start : start + _BATCH_RECORDS]
                 await persistently(functools.partial(self._writer.send_many, batch))

@@ -62,7 +62,9 @@ class PartitionTable:
 
     def __init__(self, partition: int, partitions: int, owner: str, timeout_ms: int) -> None:
         """`owner` must differ from that of every earlier table of this partition."""
-        self.partition, self._partitions, self._owner = partition, partitions, owner
+        self.partition = partition
+        self._partitions = partitions
+        self._owner = owner
         self.nodes: dict[bytes, NodeEntry] = {}
         self.totals = PartitionTotals()
         self.watch = SilenceTimer(timeout_ms)
@@ -70,7 +72,9 @@ class PartitionTable:
         self.progress_ms: int | None = None
         self._rivals = SilenceTimer(timeout_ms)
         self._is_replaying = True
-        self._ticks_made = self._tick_read = self._tick_needed = 0
+        self._ticks_made = 0
+        self._tick_read = 0
+        self._tick_needed = 0
         # Dicts serve as sets where order reaches the output, so that a run can be repeated.
         self._unpublished: dict[bytes, None] = {}
         self._unsaved: dict[bytes, None] = {}
@@ -85,7 +89,8 @@ class PartitionTable:
             with self._skipping("a changelog record", key):
                 self._restore_node(key, value)
         for key in {**self.nodes, **published}:
-            node, value = self.nodes.get(key), published.get(key)
+            node = self.nodes.get(key)
+            value = published.get(key)
             if value != (node.row if node else None):
                 with self._skipping("a row", key):
                     self.on_published(key, value)
@@ -103,10 +108,12 @@ class PartitionTable:
 
     def fall_behind(self) -> None:
         """The process stood still: publish nothing until a tick made from now on comes back."""
-        self.is_current, self._tick_needed = False, self._ticks_made + 1
+        self.is_current = False
+        self._tick_needed = self._ticks_made + 1
 
     def take_output(self) -> TableOutput:
-        output, self._output = self._output, TableOutput()
+        output = self._output
+        self._output = TableOutput()
         return output
 
     def on_heartbeat(self, key: bytes | None, value: bytes | None, time_ms: int) -> None:
@@ -115,19 +122,22 @@ class PartitionTable:
         if key == TICK_KEY:
             self._on_tick(Tick.decode(value))
             return
-        beat, node = RawHeartbeat.read(value), self.nodes.get(key or b"")
+        beat = RawHeartbeat.read(value)
+        node = self.nodes.get(key or b"")
         if key and node and node.report and node.is_alive and beat.content == node.content:
             # It says no more than that the node is still there, and perhaps new usage.
             if beat.usage == node.usage or 0 <= time_ms - node.report.time_ms < USAGE_INTERVAL_MS:
                 if beat.seq >= node.seq:
-                    node.seq, node.heard_ms = beat.seq, time_ms
+                    node.seq = beat.seq
+                    node.heard_ms = time_ms
                     self._hear(key, node)
                 return
             if beat.seq >= node.seq and not self._is_replaying:
                 self._accept(key, node, beat, node.report.with_usage(beat, time_ms), "alive")
                 return
         heartbeat = Heartbeat.from_wire(beat.body)
-        key, report = self._checked_key(key, heartbeat.node), HeartbeatPart.of(heartbeat, time_ms)
+        key = self._checked_key(key, heartbeat.node)
+        report = HeartbeatPart.of(heartbeat, time_ms)
         node = self._node(key)
         if self._is_outdated(node, heartbeat, time_ms):
             return
@@ -142,7 +152,8 @@ class PartitionTable:
         if value is None:  # only lets compaction remove the key
             return
         assignment = Assignment.decode(value)
-        key, booking = self._checked_key(key, assignment.node), AssignmentPart.of(assignment)
+        key = self._checked_key(key, assignment.node)
+        booking = AssignmentPart.of(assignment)
         node = self._node(key)
         if booking.version < node.booking.version:
             return
@@ -249,11 +260,14 @@ class PartitionTable:
         report: HeartbeatPart,
         liveness: Liveness,
     ) -> None:
-        shown, was_validated = node.report, beat.content == node.content
+        shown = node.report
+        was_validated = beat.content == node.content
         is_same_state = liveness == node.liveness
-        node.content, node.usage = beat.content, beat.usage
+        node.content = beat.content
+        node.usage = beat.usage
         if shown and is_same_state and (report.packed, report.usage) == (shown.packed, shown.usage):
-            node.seq, node.heard_ms = report.seq, report.time_ms
+            node.seq = report.seq
+            node.heard_ms = report.time_ms
             self._hear(key, node)
             return
         was_rival = node.rivals_since_ms.pop(report.incarnation, None) is not None
@@ -269,7 +283,8 @@ class PartitionTable:
         if node.is_alive:
             self.watch.hear(node.name)
         if node.forgotten_ms is not None and node.heard_ms > node.forgotten_ms:
-            node.forgotten_ms, self._unsaved[key] = None, None
+            node.forgotten_ms = None
+            self._unsaved[key] = None
 
     def _set_liveness(self, node: NodeEntry, liveness: Liveness) -> None:
         if liveness != node.liveness and node.row is not None and not self._is_replaying:
@@ -282,7 +297,9 @@ class PartitionTable:
 
     def _drop_if_forgotten(self, key: bytes, node: NodeEntry) -> None:
         if node.forgotten_ms is not None and not node.is_alive:
-            node.report, node.conflict, node.content = None, None, b""
+            node.report = None
+            node.conflict = None
+            node.content = b""
             self._forgotten[key] = None
 
     def _on_tick(self, tick: Tick) -> None:
@@ -293,7 +310,8 @@ class PartitionTable:
         self._tick_read = tick.number
         if tick.number < max(self._tick_needed, self._ticks_made - MAX_TICKS_BEHIND):
             return
-        self.is_current, self._is_replaying = True, False
+        self.is_current = True
+        self._is_replaying = False
         self._repair()
         for key in list(self._unpublished):
             self._publish(key, self.nodes[key])
@@ -325,7 +343,8 @@ class PartitionTable:
         for key, version in self._overwritten.items():
             node = self.nodes[key]
             node.version = max(node.version, version)
-            self._unpublished[key] = self._unsaved[key] = None
+            self._unpublished[key] = None
+            self._unsaved[key] = None
             self._output.repaired += 1
         self._overwritten.clear()
 
@@ -355,7 +374,8 @@ class PartitionTable:
                 del self._unpublished[key]
 
     def _write_row(self, key: bytes, node: NodeEntry) -> None:
-        amounts, now_ms = node.amounts(), self.watch.now_ms
+        amounts = node.amounts()
+        now_ms = self.watch.now_ms
         self.totals.count(node.name, amounts if node.is_alive else None)
         # By the time read to, not the time now, so that an owner that lags writes lower versions.
         node.version = max(node.version + 1, now_ms * 1000)

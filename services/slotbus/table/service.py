@@ -90,7 +90,8 @@ async def _first_failure(
 
 async def _stop(app: faust.App, starting: asyncio.Future[None], worker: Worker) -> bool:
     """Whether the app stopped in time. Either way it has no more say."""
-    stopping, flushing = asyncio.ensure_future(app.stop()), asyncio.ensure_future(worker.flush())
+    stopping = asyncio.ensure_future(app.stop())
+    flushing = asyncio.ensure_future(worker.flush())
     await asyncio.wait([stopping, flushing], timeout=_STOP_S)
     has_stopped = stopping.done() and not stopping.cancelled() and not stopping.exception()
     for task in (starting, stopping, flushing):

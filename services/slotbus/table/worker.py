@@ -35,13 +35,16 @@ log = get_logger()
 
 class Worker:
     def __init__(self, bus: Bus, settings: TableSettings, vitals: Vitals) -> None:
-        self._bus, self._settings, self._vitals = bus, settings, vitals
+        self._bus = bus
+        self._settings = settings
+        self._vitals = vitals
         self._failures = Failures(vitals)
         self._partitions = bus.partition_counts[topics.HEARTBEATS]
         self._tables: dict[int, PartitionTable] = {}
         self.metrics = TableMetrics(vitals.registry, self._tables)
         self._mirror = RowMirror(bus, self._on_published, self._start_over)
-        self._rows, self._dead_letters = Outbox(bus.writer()), Outbox(bus.writer())
+        self._rows = Outbox(bus.writer())
+        self._dead_letters = Outbox(bus.writer())
         self._tick_writer = bus.writer()
         self._tick_now = asyncio.Event()
         self._loading: asyncio.Task[None] | None = None
@@ -76,9 +79,11 @@ class Worker:
     def release(self) -> None:
         if self._loading:
             self._loading.cancel()
-        self._loading = self._owned = None
+        self._loading = None
+        self._owned = None
         self._tables.clear()
-        self._is_ready = self._vitals.ready = False
+        self._is_ready = False
+        self._vitals.ready = False
 
     async def loaded(self) -> None:
         while self._loading and not self._loading.done():
@@ -138,7 +143,8 @@ class Worker:
                 self._reject(topics.SLOT_TABLE, record, error)
 
     def _send_output(self, table: PartitionTable) -> list[KeyValue]:
-        output, partition = table.take_output(), table.partition
+        output = table.take_output()
+        partition = table.partition
         for key, value in output.published:
             envelope = (topics.SLOT_TABLE, partition, key, value)
             self._rows.put(key, envelope, last=key == progress_key(partition))
@@ -173,12 +179,14 @@ class Worker:
         if self._is_ready or self._owned is None or len(self._tables) < len(self._owned[0]):
             return
         if all(table.progress_ms is not None for table in self._tables.values()):
-            self._is_ready = self._vitals.ready = True
+            self._is_ready = True
+            self._vitals.ready = True
             log.info("ready", partitions=len(self._tables))
 
     def _notice_pause(self) -> None:
         """After a pause another worker may own the partitions, and Faust does not yet know."""
-        before, self._awake_at = self._awake_at, time.monotonic()
+        before = self._awake_at
+        self._awake_at = time.monotonic()
         if self._awake_at - before > self._settings.session_timeout_s / 2 + TICK_INTERVAL_S:
             for table in self._tables.values():
                 table.fall_behind()
