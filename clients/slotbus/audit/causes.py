@@ -44,6 +44,9 @@ class CauseCheck:
             names = (history.id,) if verb == "revoke" else history.nodes
             if any((verb, name) in self._orders for name in names):
                 continue
+            if verb == "drain" and history.granted is None and verb in dict(self._orders):
+                self._report.skip("drains", "their nodes may have been renamed before the snapshot")
+                continue
             # The order may have come at any time since the request, with a grace period.
             since = position._replace(read=history.begun.read if history.begun else {})
             what = f"{history.id} was {reason}, and no operator asked for it"

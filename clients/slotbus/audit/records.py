@@ -1,9 +1,9 @@
 """What the replay of the ledger records, for the checks that read the other topics."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from slotbus.audit.capacity import units
 from slotbus.messages.credentials import hash_secret
@@ -11,6 +11,18 @@ from slotbus.messages.ledger import Offsets, SlotRecord, TermsRecord
 
 SlotId = tuple[int, int]
 """A lease's token, and the slot's place in the lease."""
+
+
+class Placement(NamedTuple):
+    """Hashes that are equal for a grant's slots in the ledger and in an answer."""
+
+    nodes: int
+    devices: int
+
+    @classmethod
+    def of(cls, slots: Sequence[Mapping[str, Any]]) -> Self:
+        devices = (tuple((d["id"], units(d["share"])) for d in slot["devices"]) for slot in slots)
+        return cls(hash(tuple(slot["node"] for slot in slots)), hash(tuple(devices)))
 
 
 class LedgerPosition(NamedTuple):
@@ -60,8 +72,8 @@ class RequestHistory:
     token: int | None = None
     granted: LedgerPosition | None = None
     granted_at: float = 0.0
-    placements: tuple[int, ...] = ()
-    """Hashes of its nodes and devices: as granted, and after each rename."""
+    placements: tuple[Placement, ...] = ()
+    """As granted, and after each rename."""
     nodes: tuple[str, ...] = ()
     ending: FinalDecision | None = None
 
@@ -130,13 +142,3 @@ class RenameClaim(NamedTuple):
     node: str
     to: str
     position: LedgerPosition
-
-
-def placement_of(slots: Iterable[Mapping[str, Any]]) -> int:
-    """Equal for a grant's slots in the ledger and in an answer."""
-    return hash(
-        tuple(
-            (slot["node"], *((device["id"], units(device["share"])) for device in slot["devices"]))
-            for slot in slots
-        )
-    )

@@ -19,11 +19,11 @@ from slotbus.audit.records import (
     LapseTerms,
     LedgerPosition,
     OpenLease,
+    Placement,
     RenameClaim,
     RequestHistory,
     SlotId,
     TimerRestart,
-    placement_of,
 )
 from slotbus.audit.report import AuditReport
 from slotbus.messages import ledger
@@ -127,7 +127,7 @@ class LedgerReplay:
                     self._renamed((lease.token, place), slot, d)
                     for place, slot in enumerate(lease.slots)
                 ]
-                lease.history.placements += (placement_of(lease.slots),)
+                lease.history.placements += (Placement.of(lease.slots),)
                 lease.history.nodes += (d["to"],)
         self.vacating = {key: self._renamed(key, slot, d) for key, slot in self.vacating.items()}
         if self._position:
@@ -186,7 +186,7 @@ class LedgerReplay:
         history.token = d["seq"]
         history.granted = self._position
         history.granted_at = d["at"]
-        history.placements = (placement_of(d["slots"]),)
+        history.placements = (Placement.of(d["slots"]),)
         history.nodes = tuple({slot["node"]: None for slot in d["slots"]})
         lapse = self._may_lapse.pop(d["id"], None)
         self.leases[d["id"]] = OpenLease(history, d["seq"], d["terms"], d["slots"], lapse)
