@@ -15,7 +15,9 @@ _SEEDS_PER_TASK = 50
 
 def attempt(seeds):
     gc.set_threshold(50_000)
-    began, seen, failures = time.process_time(), Counter(), {}
+    began = time.process_time()
+    seen = Counter()
+    failures = {}
     for seed in seeds:
         try:
             outcome = run_seed(seed)
@@ -27,11 +29,16 @@ def attempt(seeds):
 
 
 def sweep(seeds, jobs):
-    cpu_s, seen, failed, done = 0.0, Counter(), 0, 0
+    cpu_s = 0.0
+    seen = Counter()
+    failed = 0
+    done = 0
     tasks = [seeds[n : n + _SEEDS_PER_TASK] for n in range(0, len(seeds), _SEEDS_PER_TASK)]
     with ProcessPoolExecutor(jobs) as workers:
         for task, (used_s, more, failures) in zip(tasks, workers.map(attempt, tasks), strict=True):
-            cpu_s, seen, done = cpu_s + used_s, seen + more, done + len(task)
+            cpu_s += used_s
+            seen += more
+            done += len(task)
             failed += len(failures)
             for seed, error in failures.items():
                 print(f"seed {seed}: {error[:400]}", flush=True)

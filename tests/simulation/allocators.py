@@ -11,7 +11,7 @@ from slotbus.ledger.snapshot import oldest_to_keep
 from slotbus.ledger.table_feed import table_event
 from slotbus.messages import pack, topics
 from tests.simulation.log import InstantBus
-from tests.simulation.world import Process, Signal
+from tests.simulation.world import SimulatedProcess, Wakeup
 
 _TICK_S = 0.33
 
@@ -19,16 +19,19 @@ _TICK_S = 0.33
 _table_event = functools.lru_cache(maxsize=256)(table_event)
 
 
-class Allocator(Process):
-    """One life of an allocator, which `seat` replaces when it is deposed."""
+class SimulatedAllocator(SimulatedProcess):
+    """An allocator from loading its state to dropping it. Its host then starts another."""
 
     fatal = (DeposedError, OffsetGoneError)
 
-    def __init__(self, seat, pool):
-        super().__init__(pool.world, seat.name)
-        self._seat, self._log, self._truth = seat, pool.log, pool.truth
+    def __init__(self, host, pool):
+        super().__init__(pool.world, host.name)
+        self._host = host
+        self._log = pool.log
+        self._truth = pool.truth
         self.replica = None
-        self._may_write, self._may_announce = Signal(self.world), Signal(self.world)
+        self._may_write = Wakeup(self.world)
+        self._may_announce = Wakeup(self.world)
         self.spawn(self._run())
 
     @property
@@ -38,14 +41,15 @@ class Allocator(Process):
     def on_fatal(self, error):
         self.say("begins again", repr(error))
         self._truth.seen["deposed"] += isinstance(error, DeposedError)
-        self._seat.restart()
+        self._host.restart()
 
     def resign(self):
         if self.replica and (raw := self.replica.resignation()):
             self.world.itself.spawn(self._log.send(self, [(topics.LEDGER, 0, None, raw)]))
 
     def _run(self):
-        log, world = self._log, self.world
+        log = self._log
+        world = self.world
         yield from log.reach(self, log.ledger, *log.of(topics.SNAPSHOTS))
         follower = InstantBus.finish(store.restore(InstantBus(log), PoolState()))
         self._truth.seen["start from a snapshot"] += follower.chain.tip.id is not None
@@ -72,16 +76,18 @@ class Allocator(Process):
         replica = self.replica
         while replica.leader is None:
             is_impatient = replica.is_impatient(self.now)
-            heard_of, tip = is_impatient and replica.newest_heard_of(), replica.chain.tip
+            heard_of = is_impatient and replica.newest_heard_of()
+            tip = replica.chain.tip
             yield from self._catch_up()
             if is_impatient and replica.chain.tip is tip:
-                self.say("bids")
+                self.say("campaigns")
                 yield from self._append(replica.bid(self.now, heard_of))
             else:
                 yield _TICK_S
 
     def _catch_up(self):
-        log, replica = self._log, self.replica
+        log = self._log
+        replica = self.replica
         for record in (yield from log.read_to_end(self, log.ledger, replica.chain.next_offset)):
             replica.on_ledger(record.offset, record.timestamp, record.value, self.now)
 
@@ -119,7 +125,7 @@ class Allocator(Process):
     def _write(self):
         replica = self.replica
         while True:
-            replica.wants_snapshot |= self.world.chance(self._seat.snapshot_rate)
+            replica.wants_snapshot |= self.world.chance(self._host.snapshot_rate)
             while raw := replica.next_write(self.now):
                 if snapshot := replica.in_flight.snapshot:
                     self._truth.note_live_state(snapshot.id, replica.state)
@@ -140,7 +146,9 @@ class Allocator(Process):
             yield self._may_announce
 
     def _store_snapshot(self, announcement):
-        log, bus, offsets = self._log, InstantBus(self._log), []
+        log = self._log
+        bus = InstantBus(log)
+        offsets = []
         for key, raw in announcement.snapshot.slices():
             if (ack := (yield from log.send(self, [(*store.SLICES, key, raw)]))) is None:
                 return
@@ -159,13 +167,15 @@ class Allocator(Process):
             log.ledger.start = max(log.ledger.start, oldest["ledger_offset"])
 
 
-class Seat:
-    """Where one allocator runs, life after life."""
+class AllocatorHost:
+    """Runs one allocator at a time."""
 
     def __init__(self, pool, name, snapshot_rate):
-        self._pool, self.name, self.snapshot_rate = pool, name, snapshot_rate
-        self.process = Allocator(self, pool)
+        self._pool = pool
+        self.name = name
+        self.snapshot_rate = snapshot_rate
+        self.process = SimulatedAllocator(self, pool)
 
     def restart(self):
         self.process.is_alive = False
-        self.process = Allocator(self, self._pool)
+        self.process = SimulatedAllocator(self, self._pool)

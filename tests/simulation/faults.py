@@ -2,7 +2,7 @@
 
 from slotbus.messages import topics
 from tests.simulation.log import COMPACTED
-from tests.simulation.tables import TableWorker
+from tests.simulation.tables import SimulatedTable
 
 _SESSION_TIMEOUT_S = 4.0
 
@@ -12,13 +12,22 @@ def _a_while(pool):
     return pool.random.uniform(0, 45 if pool.world.chance(0.01) else pool.random.choice((2, 5, 12)))
 
 
-def _a_seat(pool):
-    leading = [seat for seat in pool.seats if seat.process.is_alive and seat.process.leader]
-    return pool.random.choice(leading if leading and pool.world.chance(0.8) else pool.seats)
+def _an_allocator_host(pool):
+    leading = [host for host in pool.hosts if host.process.is_alive and host.process.leader]
+    return pool.random.choice(leading if leading and pool.world.chance(0.8) else pool.hosts)
 
 
 def _a_machine(pool):
-    return pool.random.choice(list(pool.machines.values()))
+    return pool.random.choice(pool.machines)
+
+
+def _a_busy_machine(pool):
+    """Waits a little for a job, since the fault matters most under one."""
+    for _ in range(6):
+        if busy := [machine for machine in pool.machines if machine.running()]:
+            return pool.random.choice(busy)
+        yield 0.4
+    return _a_machine(pool)
 
 
 def _pause(process, seconds):
@@ -30,21 +39,21 @@ def _pause(process, seconds):
 
 
 def crash_allocator(pool):
-    seat = _a_seat(pool)
-    if pool.world.chance(0.25) and seat.process.is_alive and not seat.process.is_paused:
-        seat.process.resign()
-    seat.process.is_alive = False
+    host = _an_allocator_host(pool)
+    if pool.world.chance(0.25) and host.process.is_alive and not host.process.is_paused:
+        host.process.resign()
+    host.process.is_alive = False
     yield _a_while(pool)
-    seat.restart()
+    host.restart()
 
 
 def pause_allocator(pool):
-    yield from _pause(_a_seat(pool).process, _a_while(pool))
+    yield from _pause(_an_allocator_host(pool).process, _a_while(pool))
 
 
 def cut_off(pool):
     process = pool.random.choice(
-        [_a_seat(pool).process, _a_machine(pool).reporter, pool.table, pool.users]
+        [_an_allocator_host(pool).process, _a_machine(pool).reporter, pool.table, pool.users]
     )
     process.is_cut_off = True
     process.say("is cut off")
@@ -53,34 +62,60 @@ def cut_off(pool):
 
 
 def crash_table(pool):
-    crashed, crashed.is_alive = pool.table, False
+    crashed = pool.table
+    crashed.is_alive = False
     yield _a_while(pool)
     if pool.table is crashed:
-        pool.table = TableWorker(pool)
+        pool.table = SimulatedTable(pool)
 
 
 def pause_table(pool):
-    paused, seconds = pool.table, _a_while(pool)
+    paused = pool.table
+    seconds = _a_while(pool)
     pool.world.itself.spawn(_pause(paused, seconds))
     yield min(seconds, _SESSION_TIMEOUT_S)
     if seconds > _SESSION_TIMEOUT_S and pool.table is paused:
-        pool.table = TableWorker(pool)
+        pool.table = SimulatedTable(pool)
         yield seconds - _SESSION_TIMEOUT_S + pool.random.uniform(0, 3)
         paused.is_alive = False
 
 
-def crash_reporter(pool):
-    machine = _a_machine(pool)
-    if pool.world.chance(0.3) and machine.reporter.is_alive:
+def _stop_reporter(machine, *, cleanly):
+    if cleanly and machine.reporter.is_alive:
         machine.reporter.say_farewell()
     machine.reporter.is_alive = False
+
+
+def crash_reporter(pool):
+    machine = _a_machine(pool)
+    _stop_reporter(machine, cleanly=pool.world.chance(0.3))
     yield _a_while(pool)
     machine.start_reporter()
 
 
+def rename_machine(pool):
+    """Its reporter restarts under a new name, or now and then under one that it had before."""
+    machine = yield from _a_busy_machine(pool)
+    _stop_reporter(machine, cleanly=pool.world.chance(0.7))
+    yield pool.random.uniform(0, 2)
+    names = machine.names
+    is_return = len(names) > 1 and pool.world.chance(0.3)
+    machine.rename(names[0] if is_return else f"{names[0]}.{len(names)}")
+    machine.start_reporter()
+
+
+def clone_machine(pool):
+    """A copy of its disk boots on other hardware under the same name, and is later switched off."""
+    machine = yield from _a_busy_machine(pool)
+    clone = machine.clone(is_perfect=pool.world.chance(0.4))
+    yield _a_while(pool)
+    _stop_reporter(clone, cleanly=pool.world.chance(0.3))
+
+
 def lose_state_folder(pool):
-    machine = _a_machine(pool)
-    machine.reporter.is_alive, machine.disk = False, None
+    machine = yield from _a_busy_machine(pool)
+    machine.reporter.is_alive = False
+    machine.disk = None
     yield pool.random.random()
     machine.start_reporter()
 
@@ -125,6 +160,16 @@ def compact(pool):
     yield 0
 
 
+def resend_old_node_messages(pool):
+    """As a former leader does when it wakes with writes still unsent."""
+    for topic in (topics.ATTACHMENTS, topics.ASSIGNMENTS):
+        partition = pool.random.choice(pool.log.of(topic))
+        if partition.records:
+            record = pool.random.choice(partition.records)
+            pool.log.append(partition, record.key, record.value)
+    yield 0
+
+
 def skew_broker_clock(pool):
     topic = pool.random.choice((topics.LEDGER, topics.HEARTBEATS, topics.REQUESTS))
     partition = pool.random.choice(pool.log.of(topic))
@@ -135,7 +180,8 @@ def skew_broker_clock(pool):
 
 
 def operate(pool):
-    choice, node = pool.random.choice, _a_machine(pool).name
+    choice = pool.random.choice
+    node = _a_machine(pool).name
     target = choice(list(pool.users.states) or ["nobody"])
     type, fields = choice(
         [
@@ -152,9 +198,17 @@ def operate(pool):
     yield 0
 
 
+def drain_and_relent(pool):
+    node = _a_machine(pool).name
+    pool.users.begin(pool.users.command("drain", node=node, grace_s=2.0))
+    yield pool.random.uniform(0, 3)
+    pool.users.begin(pool.users.command("uncordon", node=node))
+
+
 FAULTS = (
     *(crash_allocator, pause_allocator, operate) * 3,
-    *(cut_off, kafka_outage) * 2,
+    *(cut_off, kafka_outage, rename_machine, clone_machine) * 2,
     *(crash_table, pause_table, compact, skew_broker_clock),
+    *(drain_and_relent, resend_old_node_messages),
     *(crash_reporter, pause_reporter, lose_state_folder, reboot, forget_silent_machine),
 )

@@ -1,6 +1,5 @@
-"""One seed: a pool under faults, then in calm, then the audit."""
+"""One seed: a pool runs under faults, must recover once they stop, and is then audited."""
 
-import random
 from collections import Counter
 from typing import NamedTuple
 from unittest.mock import patch
@@ -13,12 +12,12 @@ from slotbus.ledger.table_feed import table_event
 from slotbus.messages import NodeRow, topics
 from slotbus.messages.limits import BATCH_BYTES
 from slotbus.resources import ResourceProfile
-from tests.simulation.allocators import Seat
+from tests.simulation.allocators import AllocatorHost
 from tests.simulation.faults import FAULTS
-from tests.simulation.log import Log
-from tests.simulation.machines import Machine
-from tests.simulation.tables import TableWorker
-from tests.simulation.truth import Truth, compare, essence
+from tests.simulation.log import SimulatedLog
+from tests.simulation.machines import Hardware, SimulatedMachine
+from tests.simulation.tables import SimulatedTable
+from tests.simulation.truth import Truth, compare, ledger_view
 from tests.simulation.users import Users
 from tests.simulation.world import BrokenError, World
 
@@ -27,9 +26,10 @@ CLIENTS = 9
 # Long enough for every client to run in turn.
 _CALM_WITHIN_S = 200.0
 _SETTLED_WITHIN_S = 20.0
+_LONGEST_JOB_S = 15.0
 
 
-class Outcome(NamedTuple):
+class SeedResult(NamedTuple):
     digest: str
     """Of every record and its time."""
     seconds: float
@@ -37,49 +37,73 @@ class Outcome(NamedTuple):
 
 
 class SimulatedPool:
-    def __init__(self, seed, trace=None):
-        self.world = world = World(seed, trace)
-        self.random: random.Random = world.random
+    def __init__(self, seed, trace, faults):
+        self.world = World(seed, trace)
+        self.random = self.world.random
         choice = self.random.choice
-        self.log, self.machines, self.committed = Log(world, choice((1, 1, 2))), {}, {}
-        self.truth = Truth(world, self.machines)
-        self.log.on_ledger = self.truth.on_ledger
+        self.log = SimulatedLog(self.world, choice((1, 1, 2)))
+        self.committed = {}  # the table's offsets
+        self.truth = Truth(self)
+        self.log.observers[topics.LEDGER] = self.truth.on_ledger
+        self.log.observers[topics.REQUESTS] = self.truth.lapses.on_request
         self.most_skew_s = choice((0.3, 0.3, 3, 40))
-        for name in ("n1", "n2", "n3")[: choice((2, 2, 3))]:
-            self.machines[name] = Machine(self, name, gpus=choice((2, 2, 3)))
-        self.table, self.users = TableWorker(self), Users(self)
-        snapshot_rate = choice((0, 0.01, 0.03))
-        self.seats = [
-            Seat(self, f"allocator{n}", snapshot_rate) for n in range(choice((1, 2, 2, 3)))
+        self.machines = [
+            SimulatedMachine(self, f"n{number}", hardware)
+            for number, hardware in enumerate(self._choose_hardware(), start=1)
         ]
-        self._faults = 0
+        for machine in self.machines:
+            machine.start_reporter()
+        self.table = SimulatedTable(self)
+        self.users = Users(self)
+        snapshot_rate = choice((0, 0.01, 0.03))
+        self.hosts = [
+            AllocatorHost(self, f"allocator{n}", snapshot_rate) for n in range(choice((1, 2, 2, 3)))
+        ]
+        self._kinds = faults
+        self._faults = 0  # that have yet to end
+
+    def machine_called(self, name):
+        """The one that has or had this name. A clone runs no jobs, so it is left out."""
+        return next(machine for machine in self.machines if name in machine.names)
+
+    def _choose_hardware(self):
+        """Two machines that together can serve any request, and perhaps an odd third."""
+        choice = self.random.choice
+        sizes = [(choice((2, 2, 3)), choice((6, 8, 12))) for _ in range(2)]
+        sizes += choice(([], [], [(1, 3)], [(4, 4)]))
+        kinds = ("hardware", "hardware", "positions", "none")
+        return [Hardware(*size, choice(("T4", "A10")), choice(kinds)) for size in sizes]
 
     def script(self):
         yield from self._storm()
         self.world.say("world", "is calm")
-        yield from self._until(lambda: not self._faults and not self.log.stragglers, "calm", 100)
+        yield from self._until(lambda: not self._faults and not self.log.late_writes, "calm", 100)
         yield from self._until(lambda: not self.users.commands_open, "answers to the operator")
-        for name in self.machines:
-            self.users.begin(self._reopen(name))
+        self.users.spawn(self._lift_cordons())
+        self.users.spawn(self._forget_doubtful_nodes())
         yield from self._until(self._is_idle, "every request to be served and end", _CALM_WITHIN_S)
+        yield from self._until(self._are_old_names_silent, "old names to fall silent")
         yield from self._fill()
 
     def _storm(self):
-        log, random = self.log, self.random
-        log.mishap_rate = random.choice((0, 0.02, 0.06, 0.15))
-        log.longest_delay_s, log.latency_s = random.choice((0.5, 3, 6)), random.choice((0.02, 0.2))
+        log = self.log
+        random = self.random
+        log.write_fault_rate = random.choice((0, 0.02, 0.06, 0.15))
+        log.longest_delay_s = random.choice((0.5, 3, 6))
+        log.latency_s = random.choice((0.02, 0.2))
         settings = {"preemption_grace_s": 1.0, "reserve_after_s": random.choice((1.0, 10.0))}
         settings["queue_order"] = random.choice(("fair", "fair", "greedy", "fifo"))
         self.users.begin(self.users.command("configure", settings=settings))
         for number in range(CLIENTS):
             self.users.begin(self.users.client(f"r{number}", random.uniform(0, STORM_S * 0.75)))
         # A few kinds at a time, since all at once would mostly keep the pool from doing anything.
-        kinds = random.sample(FAULTS, random.randint(2, 8))
+        kinds = self._kinds or random.sample(FAULTS, random.randint(2, 8))
         for _ in range(random.randint(2, 9)):
             self._faults += 1
             self.world.itself.spawn(self._inject(random.choice(kinds), random.uniform(1, STORM_S)))
         yield STORM_S + random.uniform(0, 4)
-        log.mishap_rate, log.latency_s = 0.0, 0.02
+        log.write_fault_rate = 0.0
+        log.latency_s = 0.02
 
     def _inject(self, fault, delay_s):
         yield delay_s
@@ -88,17 +112,42 @@ class SimulatedPool:
         yield from fault(self)
         self._faults -= 1
 
-    def _reopen(self, name):
-        while (node := self.truth.follower.state.fleet.nodes.get(name)) and node.cordons:
-            yield from self.users.command("uncordon", node=name)
+    def _lift_cordons(self):
+        while True:
+            for name, node in list(self.truth.follower.state.fleet.nodes.items()):
+                if node.cordons:
+                    yield from self.users.command("uncordon", node=name)
+            yield 1.0
+
+    def _forget_doubtful_nodes(self):
+        """The pool keeps what it cannot prove empty. Only those names get an operator's help."""
+        names = sorted(name for machine in self.machines for name in machine.doubtful_names)
+        nodes = self.truth.follower.state.fleet.nodes
+        before = {}
+        while names:
+            attached = {name: set(nodes[name].attached) for name in names if name in nodes}
+            for name, keys in attached.items():
+                if keys & before.get(name, set()):
+                    self.truth.seen["forget of a doubtful node"] += 1
+                    yield from self.users.command("forget", node=name)
+            before = attached
+            yield _LONGEST_JOB_S
 
     def _is_idle(self):
         state = self.truth.follower.state
         return not (self.users.busy or state.leases or state.vacating or len(state.queue))
 
+    def _are_old_names_silent(self):
+        """Until then they may get grants, as any dead node does."""
+        old = [name for each in self.machines for name in each.names if name != each.name]
+        rows = self._last_rows(old)
+        nodes = [leader.state.fleet.nodes.get(name) for leader in self._leaders() for name in old]
+        is_shown = any(isinstance(row, NodeRow) and row.is_heard for row in rows)
+        return not is_shown and not any(node and node.status.is_heard for node in nodes)
+
     def _fill(self):
         """Nothing has leaked if one lease can take every card."""
-        cards = sum(machine.gpus for machine in self.machines.values())
+        cards = sum(machine.hardware.gpus for machine in self.machines)
         request = {"type": "request", "request_id": "all", "profile": {"gpu": 1}, "count": cards}
         self.users.begin(self.users.ask(request))
         state = self.truth.follower.state
@@ -106,29 +155,33 @@ class SimulatedPool:
         yield from self._until(self._table_agrees, "the table to agree with the ledger")
         yield from self._until(self._is_at_rest, "one leader with nothing left to say")
         (leader,) = self._leaders()
-        compare("the replayed state", state, essence(leader.state))
+        compare("the replayed state", state, ledger_view(leader.state))
 
     def _leaders(self):
-        return [seat.process.replica for seat in self.seats if seat.process.leader]
+        return [host.process.replica for host in self.hosts if host.process.leader]
 
     def _is_at_rest(self):
-        follower, leaders = self.truth.follower, self._leaders()
+        follower = self.truth.follower
+        leaders = self._leaders()
         ends = {topic: self.log.of(topic)[0].end for topic in (topics.REQUESTS, topics.COMMANDS)}
         is_one = len(leaders) == 1 and leaders[0].state.seq == follower.state.seq
         if not is_one or follower.chain.tip.announced_offsets != ends:
             return False
         fleet = leaders[0].state.fleet
-        nodes = fleet.nodes.values()
+        nodes = [node for node in fleet.nodes.values() if node.status.is_heard]
         return not any(is_assignment_behind(fleet, n) or are_attachments_behind(n) for n in nodes)
 
-    def _table_agrees(self):
-        """By the last record of each node, which is all that compaction leaves to a new reader."""
+    def _last_rows(self, names):
+        """The last record of each node, which is all that compaction leaves to a new reader."""
         last = {r.key: r.value for p in self.log.of(topics.SLOT_TABLE) for r in p.records}
-        for name, machine in self.machines.items():
-            row = table_event(name.encode(), last.get(name.encode()))
+        return [table_event(key, last.get(key)) for key in map(str.encode, names)]
+
+    def _table_agrees(self):
+        rows = self._last_rows(machine.name for machine in self.machines)
+        for machine, row in zip(self.machines, rows, strict=True):
             if not isinstance(row, NodeRow) or row.state != "alive" or row.slots:
                 return False
-            if row.allocated != ResourceProfile.from_wire({"gpu": machine.gpus}):
+            if row.allocated != ResourceProfile.from_wire({"gpu": machine.hardware.gpus}):
                 return False
         return True
 
@@ -155,9 +208,9 @@ class SimulatedPool:
         self.truth.seen["takeover"] = report.checked["takeovers"]
 
 
-def run_seed(seed, trace=None):
-    """Raises BrokenError, or whatever the pool's own code raised."""
-    pool = SimulatedPool(seed, trace)
+def run_seed(seed, trace=None, faults=()):
+    """Raises BrokenError, or whatever the pool's own code raised. `faults` replace the seed's."""
+    pool = SimulatedPool(seed, trace, faults)
     # With real sizes, a pool this small would never split a batch or a snapshot.
     size = pool.random.choice((1, 400, BATCH_BYTES, BATCH_BYTES))
     with patch.object(drafts, "BATCH_BYTES", size), patch.object(snapshot, "SLICE_BYTES", size):
@@ -165,4 +218,6 @@ def run_seed(seed, trace=None):
     if pool.log.ledger.start and seed % 4 == 0:
         pool.audit(trimmed=True)
     pool.audit(trimmed=False)
-    return Outcome(pool.log.digest.hexdigest(), pool.world.now, pool.truth.seen + pool.log.mishaps)
+    return SeedResult(
+        pool.log.digest.hexdigest(), pool.world.now, pool.truth.seen + pool.log.write_faults
+    )

@@ -6,7 +6,7 @@ from slotbus.messages import topics
 from slotbus.messages.nodes import NODE_TIMEOUT_S, progress_key
 from slotbus.messages.table import TICK_KEY
 from slotbus.table.partition import PartitionTable
-from tests.simulation.world import Process, Signal
+from tests.simulation.world import SimulatedProcess, Wakeup
 
 # Twice the real interval, and Progress is still written at each one.
 _TICK_S = 1.0
@@ -14,18 +14,23 @@ _PAUSE_NOTICED_S = 3.5
 _READ = (topics.HEARTBEATS, topics.ASSIGNMENTS)
 
 
-class TableWorker(Process):
+class SimulatedTable(SimulatedProcess):
     """Owns every partition. A former owner may go on for a while beside it."""
 
     def __init__(self, pool):
         super().__init__(pool.world, "table")
-        self._log, self._committed = pool.log, pool.committed
-        self._tables, self._read_to, self._outbox = [], {}, {}
-        self._has_mail, self._awake_at = Signal(self.world), self.now
+        self._log = pool.log
+        self._committed = pool.committed
+        self._tables = []
+        self._read_to = {}
+        self._outbox = {}
+        self._has_mail = Wakeup(self.world)
+        self._awake_at = self.now
         self.spawn(self._run())
 
     def _run(self):
-        log, count = self._log, self._log.partition_counts[topics.HEARTBEATS]
+        log = self._log
+        count = log.partition_counts[topics.HEARTBEATS]
         yield from log.reach(self, *log.of(topics.SLOT_TABLE), *log.of(topics.TABLE_CHANGELOG))
         for number in range(count):
             table = PartitionTable(number, count, self.world.new_id(), int(NODE_TIMEOUT_S * 1000))
@@ -58,6 +63,8 @@ class TableWorker(Process):
             handle(record.key, record.value, record.timestamp)
             self._read_to[topic, table.partition] = record.offset + 1
         output = table.take_output()
+        for _, error in output.failures:
+            raise error
         for target, pairs in (
             (topics.SLOT_TABLE, output.published),
             (topics.TABLE_CHANGELOG, output.saved),
@@ -72,12 +79,14 @@ class TableWorker(Process):
     def _send(self):
         while True:
             while self._outbox:
-                envelopes, self._outbox = list(self._outbox.values()), {}
+                envelopes = list(self._outbox.values())
+                self._outbox = {}
                 yield from self._log.deliver(self, envelopes)
             yield self._has_mail
 
     def _notice_pause(self):
-        before, self._awake_at = self._awake_at, self.now
+        before = self._awake_at
+        self._awake_at = self.now
         if self._awake_at - before > _PAUSE_NOTICED_S:
             for table in self._tables:
                 table.fall_behind()

@@ -3,7 +3,8 @@
 
 def test_what_is_sent_again_after_a_restart_changes_nothing(pool):
     _, allocator = pool.start_core()
-    wire, fields = pool.wire, {"ttl_s": 600, "priority": 2, "count": 2, "tenant": "red"}
+    wire = pool.wire
+    fields = {"ttl_s": 600, "priority": 2, "count": 2, "tenant": "red"}
     pool.add_node("n1", gpu=4)
     grant = wire.request({"gpu": 1}, "job", **fields)
     cordon = {"type": "cordon", "request_id": "order", "node": "n1", "nonce": 1}

@@ -11,14 +11,15 @@ from slotbus.allocator import drafts
 from slotbus.allocator.replica import Replica, ReplicaConfig
 from slotbus.ledger import Follower
 from slotbus.messages import pack, topics
-from tests.simulation.log import EPOCH_S, Record
+from tests.simulation.log import EPOCH_S, LogRecord
 
 
 class Ledger:
     """Its clock is EPOCH_S ahead of the replicas'."""
 
     def __init__(self):
-        self.records, ids = [], map(str, itertools.count())
+        self.records = []
+        ids = map(str, itertools.count())
         self._config = ReplicaConfig("a", defaultdict(lambda: 1), ids.__next__, random.uniform)
 
     def standby(self):
@@ -46,7 +47,7 @@ class Ledger:
 def ask(replica, *request_ids):
     body = {"v": 1, "type": "request", "profile": {"gpu": 1}, "wait_s": 1}
     raws = (pack(body | {"request_id": request_id}) for request_id in request_ids)
-    records = [Record(offset, 0, None, raw, 0) for offset, raw in enumerate(raws)]
+    records = [LogRecord(offset, 0, None, raw, 0) for offset, raw in enumerate(raws)]
     replica.leader.on_inputs(topics.REQUESTS, records)
 
 
@@ -84,7 +85,8 @@ def test_a_broker_that_is_always_slow_still_gets_a_leader():
 @pytest.mark.parametrize("batches_announced", [1, 2])
 def test_answers_that_spill_into_a_later_batch_survive_a_crash(monkeypatch, batches_announced):
     monkeypatch.setattr(drafts, "BATCH_BYTES", 1)
-    ledger, names = Ledger(), ("a", "b", "c")
+    ledger = Ledger()
+    names = ("a", "b", "c")
     replica = ledger.take_over(bid_at=1)
     ask(replica, *names)
     for _ in names:

@@ -1,4 +1,7 @@
-"""Checks against what really happened, which no program in the pool can know."""
+"""Checks against what really happened, which no program in the pool can know.
+
+Cards are told apart as physical things, whatever their machines are called.
+"""
 
 from collections import Counter
 from decimal import Decimal
@@ -6,7 +9,8 @@ from decimal import Decimal
 from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger import Follower
 from slotbus.ledger.snapshot import apply_slice
-from tests.simulation.world import BrokenError, Process
+from tests.simulation.lapses import LapseTruth
+from tests.simulation.world import BrokenError, SimulatedProcess
 
 _MAY_STOP_A_JOB = {
     *("released", "revoked", "drained", "preempted", "max_runtime", "forgotten"),
@@ -17,11 +21,18 @@ _MAY_STOP_A_JOB = {
 class Truth:
     """Replays each batch at the instant that it is appended."""
 
-    def __init__(self, world, machines):
-        self._world, self._machines = world, machines
-        self.follower, self.seen = Follower(), Counter()
-        self._endings, self._promises, self._attached, self._live_states = {}, {}, {}, {}
-        self._slots, self._forgotten = {}, set()
+    def __init__(self, pool):
+        self._pool = pool
+        self._world = pool.world
+        self.follower = Follower()
+        self.lapses = LapseTruth(pool.world)
+        self.seen = Counter()
+        self._endings = {}  # by token: the reason and the time
+        self._promises = {}  # by token: until when its holder may believe in it
+        self._slots = {}  # by request id, as granted
+        self._attached = {}  # by request id and place: the machine
+        self._forgotten = set()
+        self._live_states = {}  # by batch id
 
     def on_ledger(self, record):
         batch = self.follower.feed(record.offset, record.timestamp, record.value)
@@ -32,15 +43,16 @@ class Truth:
             self._world.say("ledger", f"batch {batch['number']}", decision)
             self.seen[decision["reason"] if decision["op"] == "end" else decision["op"]] += 1
             self._check(decision)
+        self.lapses.on_batch(batch)
         if batch["id"] in self._live_states:
             compare("the replayed state", self.follower.state, self._live_states[batch["id"]])
 
     def note_live_state(self, batch_id, state):
-        self._live_states[batch_id] = essence(state)
+        self._live_states[batch_id] = ledger_view(state)
 
     def note_promise(self, token, sent_at, ttl_s):
         """A renewal was answered, so its holder believes in the lease for a TTL from sending."""
-        self._promises[token] = sent_at + ttl_s * (1 - Process.MOST_DRIFT)
+        self._promises[token] = sent_at + ttl_s * (1 - SimulatedProcess.MOST_DRIFT)
         self._check_promise(token)
 
     def check_snapshot(self, batch_id, slices):
@@ -62,15 +74,23 @@ class Truth:
             raise BrokenError(f"the job of {job.request_id} was signalled, for {reason}")
 
     def _check(self, decision):
+        machine_called = self._pool.machine_called
         match decision:
-            case {"op": "grant", "slots": slots}:
+            case {"op": "grant", "id": name, "slots": slots}:
                 self.seen["gang"] += len(slots) > 1
-                self._attached[decision["id"]], self._slots[decision["id"]] = {}, slots
+                self._attached[name] = {}
+                self._slots[name] = slots
                 for slot in slots:
-                    machine = self._machines[slot["node"]]
-                    self._check_cards(machine, slot["devices"], f"{decision['id']} was granted")
+                    machine = machine_called(slot["node"])
+                    self._check_cards(machine, slot["devices"], f"{name} was granted")
             case {"op": "attach", "id": name, "slot": place}:
-                self._attached[name][place] = self._machines[self._slots[name][place]["node"]]
+                self._attached[name][place] = machine_called(self._slots[name][place]["node"])
+            case {"op": "rename", "node": old, "to": new}:
+                if machine_called(old) is not machine_called(new):
+                    raise BrokenError(f"{old} was renamed {new}, which is another machine")
+                self.seen["rename under a job"] += bool(machine_called(new).running())
+            case {"op": "close", "reason": "lapsed"}:
+                self.seen["lapsed while waiting"] += 1
             case {"op": "free", "applied": None}:
                 # The operator vouched that the machine is gone, and may have been wrong.
                 self._forgotten.add((decision["token"], decision["slot"]))
@@ -92,21 +112,26 @@ class Truth:
         reason, at = self._endings.get(token, (None, None))
         if reason == "expired" and at < self._promises.get(token, 0):
             raise BrokenError(f"token {token} expired within a TTL of an answered renewal")
+        if reason == "lapsed" and token in self._promises:
+            raise BrokenError(f"token {token} lapsed after an answered renewal")
 
     def _check_cards(self, machine, devices, what):
-        running = [job for job in machine.running() if job.key not in self._forgotten]
+        uses = [
+            (host.card(device["id"]), job.request_id, Decimal(device["share"]))
+            for host in self._pool.machines
+            for job in host.running()
+            if job.key not in self._forgotten
+            for device in job.devices
+        ]
         for device in devices:
-            rivals = [(j, d) for j in running for d in j.devices if d["id"] == device["id"]]
-            if (
-                rivals
-                and sum(Decimal(d["share"]) for _, d in rivals) + Decimal(device["share"]) > 1
-            ):
-                rival = rivals[0][0].request_id
-                raise BrokenError(f"{what} on {device['id']}, where a job of {rival} still runs")
+            card = machine.card(device["id"])
+            rivals = [(name, share) for used, name, share in uses if used == card]
+            if sum(share for _, share in rivals) + Decimal(device["share"]) > 1:
+                raise BrokenError(f"{what} on {card}, where a job of {rivals[0][0]} still runs")
 
 
-def essence(state):
-    """All that the ledger determines."""
+def ledger_view(state):
+    """All of a state that the ledger determines."""
     nodes = {
         name: (dict(n.slots), dict(n.attached), dict(n.cordons), dict(n.used), dict(n.device_use))
         for name, n in state.fleet.nodes.items()
@@ -127,9 +152,10 @@ def essence(state):
 
 
 def compare(what, state, live):
-    for part, value in essence(state).items():
+    for part, value in ledger_view(state).items():
         if value != live[part]:
-            ours, theirs = repr(value), repr(live[part])
+            ours = repr(value)
+            theirs = repr(live[part])
             at = max(0, next((n for n, c in enumerate(ours) if theirs[n : n + 1] != c), 0) - 80)
             difference = f"{ours[at : at + 160]}, and the leader had {theirs[at : at + 160]}"
             raise BrokenError(f"{what} has in {part} {difference}")

@@ -1,4 +1,4 @@
-"""Clients and an operator, who speak the wire protocol and sometimes get it wrong."""
+"""Clients and an operator, who speak the wire protocol, make mistakes and sometimes die."""
 
 import math
 
@@ -6,20 +6,30 @@ import msgpack
 
 from slotbus.audit.evidence import Observation
 from slotbus.messages import pack, topics
-from tests.simulation.world import BrokenError, Process, Signal
+from slotbus.messages.credentials import hash_secret
+from tests.simulation.lapses import OVERDUE_S
+from tests.simulation.world import BrokenError, SimulatedProcess, Wakeup
 
 _RESEND_S = 3.0
 _STATES = ("queued", "granted", "rejected", "ended")
 _PATIENT_S = 10_000
+_TTLS_S = (2, 3, 5)
 _PROFILES = ({"gpu": 1, "cpu": 2}, {"gpu": 1}, {"gpu": 2, "cpu": 4}, {"gpu": "0.5"}, {"cpu": 5})
 
 
-class Users(Process):
+class Users(SimulatedProcess):
     def __init__(self, pool):
         super().__init__(pool.world, "users")
-        self._pool, self._log, self._random = pool, pool.log, pool.world.random
-        self.observed, self.states, self.busy = [], {}, 0
-        self._questions, self._nonce, self.commands_open = {}, 0, 0
+        self._pool = pool
+        self._log = pool.log
+        self._truth = pool.truth
+        self._random = pool.world.random
+        self.observed = []
+        self.states = {}  # by request id: the answer with the highest seq
+        self.busy = 0
+        self.commands_open = 0
+        self._questions = {}
+        self._nonce = 0
         for partition in pool.log.of(topics.MATCHES):
             self.spawn(pool.log.follow(self, partition, 0, self._on_answers))
 
@@ -34,7 +44,9 @@ class Users(Process):
     def ask(self, message, topic=topics.REQUESTS):
         """Sends it until it is answered."""
         self._nonce += 1
-        answers, arrived = self._questions[self._nonce] = [], Signal(self.world)
+        answers = []
+        arrived = Wakeup(self.world)
+        self._questions[self._nonce] = (answers, arrived)
         envelope = (topic, 0, None, pack({"v": 1, "nonce": self._nonce} | message))
 
         def resend():
@@ -56,55 +68,92 @@ class Users(Process):
     def client(self, name, delay_s):
         yield delay_s
         request = self._request(name)
+        dies_at = math.inf
+        if "lapse_s" in request and self.world.chance(0.3):
+            dies_at = self.world.now + self._random.uniform(0, 3)
+            request["ttl_s"] = OVERDUE_S + 5  # so that a lapse can be told from an expiry
         sender = {key: request[key] for key in ("request_id", "reply_partition", "secret")}
         yield from self.ask(request)
         if self.world.chance(0.1):
             yield from self.ask({"type": "release"} | sender)
+        has_waited = self.states[name]["type"] == "queued"
         while self.states[name]["type"] == "queued":
-            yield 0.5
+            if self.world.now > dies_at:
+                self.say("loses the sender of", name)
+                self._truth.seen["dead sender"] += 1
+                self._truth.lapses.note_death(name)
+                return
+            yield from self._wait_a_little(request)
         if (state := self.states[name])["type"] == "granted":
-            yield from self._hold(request, sender | {"token": state["token"]}, state["slots"])
+            lease = sender | {"token": state["token"]}
+            if has_waited and "lapse_s" in request:
+                yield from self._renew(request, lease)
+            yield from self._hold(request, lease, state["slots"])
         elif request["wait_s"] == _PATIENT_S and _is_turned_away(state):
             raise BrokenError(f"{name} could be served and would wait, but got {state}")
         if self.world.chance(0.2):
             yield from self.ask(request)
 
+    def _wait_a_little(self, request):
+        if "lapse_s" not in request:
+            yield 0.5
+            return
+        yield request["lapse_s"] * self._random.uniform(0.2, 0.6)
+        sent_at = self.world.now
+        if (yield from self.ask(request))["type"] == "queued":
+            self._truth.lapses.note_promise(request["request_id"], sent_at, request["lapse_s"])
+
+    def _renew(self, request, lease):
+        sent_at = self.world.now
+        if (yield from self.ask({"type": "renew"} | lease))["type"] == "renewed":
+            self._truth.note_promise(lease["token"], sent_at, request["ttl_s"])
+
     def _request(self, name):
-        choice, chance = self._random.choice, self.world.chance
+        choice = self._random.choice
+        chance = self.world.chance
         request = {
             "type": "request",
             "request_id": name,
             "reply_partition": choice((0, 1)),
             "secret": choice((None, f"secret of {name}")),
             "profile": choice(_PROFILES),
-            "ttl_s": choice((2, 3, 5)),
+            "ttl_s": choice(_TTLS_S),
             "wait_s": choice((0, 3, _PATIENT_S, _PATIENT_S, _PATIENT_S)),
             "priority": choice((0, 0, 1, 2)),
             "preemptible": chance(0.4),
             "tenant": choice((None, "red", "blue")),
         }
-        request |= {"count": 2} if chance(0.25) else {}
-        return request | ({"max_runtime_s": 3} if chance(0.1) else {})
+        if chance(0.25):
+            request["count"] = 2
+        elif request["profile"].get("gpu") == 1 and chance(0.3):
+            hardware = choice(self._pool.machines).hardware
+            if hardware.ids != "none":
+                request["constraints"] = [f"gpu.model={hardware.model}"]
+        if chance(0.1):
+            request["max_runtime_s"] = 3
+        if chance(0.4):
+            request["lapse_s"] = choice((2, 3))
+        return request
 
     def _hold(self, request, lease, slots):
-        name, chance = request["request_id"], self.world.chance
+        name = request["request_id"]
+        chance = self.world.chance
         leave_at = self.world.now + self._random.uniform(0, 6)
         if has_jobs := chance(0.6):
             for place, slot in enumerate(slots):
                 if not place or chance(0.8):
                     self.begin(self._start_job(lease, place, slot["node"]))
         if chance(0.2):
-            yield from self._blunder(request, lease)
+            yield from self._make_a_mistake(request, lease)
         renews = not has_jobs or chance(0.3)
         while self.world.now < leave_at and self.states[name]["type"] == "granted":
-            yield request["ttl_s"] * self._random.uniform(0.3, 0.9)
-            sent_at = self.world.now
-            if renews and (yield from self.ask({"type": "renew"} | lease))["type"] == "renewed":
-                self._pool.truth.note_promise(lease["token"], sent_at, request["ttl_s"])
-        if chance(0.4 if has_jobs else 0.7):
+            yield min(request["ttl_s"], max(_TTLS_S)) * self._random.uniform(0.3, 0.9)
+            if renews:
+                yield from self._renew(request, lease)
+        if chance(0.4 if has_jobs else 0.7) or request["ttl_s"] not in _TTLS_S:
             yield from self.ask({"type": "release"} | lease)
 
-    def _blunder(self, request, lease):
+    def _make_a_mistake(self, request, lease):
         release = {"type": "release"} | lease
         message = self._random.choice(
             [
@@ -117,15 +166,18 @@ class Users(Process):
             raise BrokenError(f"{message} was answered with {answer}")
 
     def _start_job(self, lease, place, node):
-        random, machine = self._random, self._pool.machines[node]
+        random = self._random
+        machine = self._pool.machine_called(node)
+        name = lease["request_id"]
+        secret_hash = lease["secret"] and hash_secret(name, lease["secret"]).hex()
         yield random.choice((0, 0, 0, 3)) * random.random()
         signals = {"SIGTERM": random.choice((0, 1, math.inf)), "SIGKILL": random.choice((0, 0, 4))}
         plan = (random.uniform(0.1, 9), random.choice((0, 0, 1)), signals)
-        token, give_up_at = random.choice((lease["token"], None)), random.choice((0.2, 9, 9, 9))
-        give_up_at += self.world.now
+        token = random.choice((lease["token"], None))
+        give_up_at = self.world.now + random.choice((0.2, 9, 9, 9))
         while self.world.now < give_up_at:
             if (reporter := machine.reporter).is_alive and not reporter.is_paused:
-                ask = reporter.ask(lease["request_id"], token, place, plan)
+                ask = reporter.ask(name, token, place, secret_hash, plan)
                 while reporter.is_alive and ask in reporter.book.asks:
                     yield 0.3
                     if self.world.now > give_up_at and reporter.is_alive and not reporter.is_paused:
@@ -137,15 +189,18 @@ class Users(Process):
     def _on_answers(self, records):
         for record in records:
             answer = msgpack.unpackb(record.value)
-            name, kind = answer["request_id"], answer["type"]
+            name = answer["request_id"]
+            kind = answer["type"]
             self.say("hears", answer)
             if kind in _STATES and answer["seq"] > self.states.get(name, {"seq": 0})["seq"]:
                 self.states[name] = answer
                 self.observed.append(Observation(f"the client of {name}", answer))
             if question := self._questions.pop(answer.get("nonce"), None):
-                question[0].append(answer)
-                question[1].notify()
+                answers, arrived = question
+                answers.append(answer)
+                arrived.notify()
 
 
 def _is_turned_away(state):
-    return state["type"] == "rejected" and state["reason"] != "revoked"
+    """`Truth` checks whether a lapse was in order."""
+    return state["type"] == "rejected" and state["reason"] not in ("revoked", "lapsed")

@@ -1,4 +1,4 @@
-"""Simulated time. Programs are generators that yield a delay in seconds, or a Signal to wait on."""
+"""Simulated time. Programs are generators that yield a delay in seconds, or a Wakeup to wait on."""
 
 import heapq
 import itertools
@@ -9,21 +9,28 @@ class BrokenError(Exception):
     """A guarantee did not hold."""
 
 
-class Signal:
+class Wakeup:
+    """A program that yields this sleeps until the next `notify`."""
+
     def __init__(self, world):
-        self._world, self.waiting = world, []
+        self._world = world
+        self.waiting = []
 
     def notify(self):
-        waiting, self.waiting = self.waiting, []
+        waiting = self.waiting
+        self.waiting = []
         for process, task in waiting:
             self._world.schedule(self._world.now, process, task)
 
 
 class World:
     def __init__(self, seed, trace=None):
-        self.random, self.now, self._trace = random.Random(seed), 0.0, trace
-        self._queue, self._order = [], itertools.count()
-        self.itself = Process(self, "world")
+        self.random = random.Random(seed)
+        self.now = 0.0
+        self._trace = trace
+        self._queue = []
+        self._order = itertools.count()
+        self.itself = SimulatedProcess(self, "world")
 
     def say(self, who, what, *details):
         if self._trace:
@@ -56,22 +63,25 @@ class World:
             except process.fatal as error:
                 process.on_fatal(error)
             else:
-                if type(wanted) is Signal:
+                if type(wanted) is Wakeup:
                     wanted.waiting.append((process, task))
                 else:
                     self.schedule(self.now + wanted, process, task)
 
 
-class Process:
+class SimulatedProcess:
     """One run of a program. Its monotonic clock has an origin and a rate of its own."""
 
     MOST_DRIFT = 0.01
     fatal = ()
 
     def __init__(self, world, name):
-        self.world, self.name = world, name
-        self.is_alive, self.is_paused, self.is_cut_off = True, False, False
-        self.resumed = Signal(world)
+        self.world = world
+        self.name = name
+        self.is_alive = True
+        self.is_paused = False
+        self.is_cut_off = False
+        self.resumed = Wakeup(world)
         self._origin = world.random.uniform(-1e5, 1e5)
         self._rate = 1 + world.random.uniform(-self.MOST_DRIFT, self.MOST_DRIFT)
 
