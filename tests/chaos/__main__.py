@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.chaos.run import run_chaos
 
 parser = argparse.ArgumentParser(prog="python -m tests.chaos", description=__doc__)
-parser.add_argument("--rounds", type=int, default=10, help="each has 21 faults")
+parser.add_argument("--rounds", type=int, default=10, help="each has 22 faults")
 parser.add_argument("--minutes", type=float, default=math.inf, help="begin no round after this")
 parser.add_argument("--rate", type=float, default=60, help="the grants a second to aim for")
 parser.add_argument("--keep-logs", type=Path, metavar="DIR", help="copy every log there")

@@ -10,13 +10,14 @@ import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.chaos.rig import leader_among
+from tests.chaos.cluster import leader_among
 from tests.support import Pool, wait_for
 from tests.support.brokers import own_broker
 
 _REPORTERS = 10
 _NAMES_A_LEASE = ("request_id", "token")
-_REFUSED_FOR_S, _GIVE_UP_S = 3, 60
+_REFUSED_FOR_S = 3
+_GIVE_UP_S = 60
 
 
 def summary(seconds):

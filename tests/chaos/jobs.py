@@ -1,10 +1,10 @@
-"""Real jobs under `slotbus run`, which find out for themselves whether they were let down."""
+"""Real jobs under `slotbus run`, which notice if their card is shared or they are killed."""
 
 import random
 import threading
 from collections import Counter
 
-from tests.chaos.rig import PATIENCE_S
+from tests.chaos.cluster import PATIENCE_S
 
 # The lock stands for the machine's one card, and the kernel drops it when the job dies.
 _JOB = 'exec 9>"$1"; flock -n 9 || { echo shared; exit 1; }; echo started; sleep "$2"; echo done'
@@ -13,12 +13,14 @@ _JOB = 'exec 9>"$1"; flock -n 9 || { echo shared; exit 1; }; echo started; sleep
 class Jobs:
     """Two users on each machine compete for its card."""
 
-    def __init__(self, rig):
-        self.outcomes, self.failures = Counter(), []
-        self._pool, self._stopping = rig.pool, threading.Event()
+    def __init__(self, cluster):
+        self.outcomes = Counter()
+        self.failures = []
+        self._pool = cluster.pool
+        self._stopping = threading.Event()
         self._threads = [
             threading.Thread(target=self._keep_running, args=[reporter], daemon=True)
-            for reporter in rig.reporters * 2
+            for reporter in cluster.reporters * 2
         ]
         for thread in self._threads:
             thread.start()
@@ -37,10 +39,13 @@ class Jobs:
         card = self._pool.dir / f"card-of-{reporter.node}"
         # Each takeover restarts TTLs, so a long one would never free the lease of a user who left.
         options = ["--gpu", 1, "--ttl", "5s", "--state-dir", reporter.state_dir]
+        # A run asks for its node by name, so one that waits across a rename is never served.
+        options += ["--wait", "60s"]
         while not self._stopping.is_set():
             command = ["sh", "-c", _JOB, "job", card, random.randint(8, 20)]
             run = self._pool.start("run", *options, "--", *command)
-            status, log = run.wait(None), run.log()
+            status = run.wait(None)
+            log = run.log()
             said = set(log.splitlines())
             if "shared" in said:
                 self.failures.append(f"two jobs ran on the card of {reporter.node}")

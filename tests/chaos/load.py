@@ -19,7 +19,9 @@ _COMMON = {"cpu": 1, "constraints": ["gpu.model=T4"], "wait_s": 3600}
 
 class Load:
     def __init__(self, clients, records):
-        self._clients, self._records, self._held = clients, records, []
+        self._clients = clients
+        self._records = records
+        self._held = []
 
     async def fill(self, cards):
         shapes = []
@@ -30,7 +32,9 @@ class Load:
 
     async def churn(self, rate):
         """What an outage holds up is made up for afterwards."""
-        began, swaps, room = time.monotonic(), 0, asyncio.Semaphore(_MOST_SWAPS_AT_ONCE)
+        began = time.monotonic()
+        swaps = 0
+        room = asyncio.Semaphore(_MOST_SWAPS_AT_ONCE)
         async with asyncio.TaskGroup() as tasks:
             while True:
                 swaps += 1

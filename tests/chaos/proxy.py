@@ -1,4 +1,4 @@
-"""A relay on loopback whose cable can be pulled."""
+"""A TCP proxy on loopback, with which a test cuts one process off from Kafka."""
 
 import asyncio
 import contextlib
@@ -6,12 +6,13 @@ import functools
 import threading
 
 
-class Relay:
+class CuttableProxy:
     """Forwards each of its ports to another. While it is cut, bytes wait, as on a dead link."""
 
     def __init__(self, targets):
         self._loop = asyncio.new_event_loop()
-        self._is_whole, self._stopping = asyncio.Event(), asyncio.Event()
+        self._is_whole = asyncio.Event()
+        self._stopping = asyncio.Event()
         self._is_whole.set()
         self._thread = threading.Thread(target=self._run, args=[targets], daemon=True)
         self._thread.start()

@@ -15,8 +15,8 @@ from pathlib import Path
 from slotbus.ledger import Follower
 from slotbus.resources import UNIT
 from tests.chaos import faults
+from tests.chaos.cluster import CARDS_PER_NODE, FLEET_NODES, PATIENCE_S, ChaosCluster, keep_up
 from tests.chaos.jobs import Jobs
-from tests.chaos.rig import CARDS_PER_NODE, FLEET_NODES, PATIENCE_S, Rig, keep_up
 from tests.support import wait_for
 
 _CARDS = FLEET_NODES * CARDS_PER_NODE
@@ -26,27 +26,35 @@ _BACKLOG_S = 30
 
 def run_chaos(rounds, *, rate=60.0, short=False, limit_s=math.inf, keep_logs=None, say=print):
     """Gives the figures. `failures` is empty if every guarantee held."""
-    with Rig() as rig:
-        rig.start()
+    with ChaosCluster() as cluster:
+        cluster.start()
         try:
-            return _Chaos(rig, rate, say).run(rounds, short, limit_s)
+            return _ChaosRun(cluster, rate, say).run(rounds, short, limit_s)
         finally:
             if keep_logs:
-                shutil.copytree(rig.pool.dir, keep_logs, ignore=_not_logs, dirs_exist_ok=True)
+                shutil.copytree(cluster.pool.dir, keep_logs, ignore=_not_logs, dirs_exist_ok=True)
 
 
-class _Chaos:
-    def __init__(self, rig, rate, say):
-        self._rig, self._pool, self._say = rig, rig.pool, say
-        self._records, self._injected = rig.pool.dir / "observed.jsonl", []
-        self._counting, self._read_to, self._grants = threading.Lock(), 0, 0
-        root, self._rate = Path(__file__).parents[2], rate
+class _ChaosRun:
+    def __init__(self, cluster, rate, say):
+        self._cluster = cluster
+        self._pool = cluster.pool
+        self._rate = rate
+        self._say = say
+        self._records = cluster.pool.dir / "observed.jsonl"
+        self._injected = []
+        self._counting = threading.Lock()
+        self._read_to = 0
+        self._grants = 0
+        root = Path(__file__).parents[2]
         command = [sys.executable, "-m", "tests.chaos.load", self._records, _CARDS, rate]
-        self._load = rig.pool.spawn(command, name="load", cwd=root).wait_ready(PATIENCE_S)
+        self._load = cluster.pool.spawn(command, name="load", cwd=root).wait_ready(PATIENCE_S)
 
     def run(self, rounds, short, limit_s):
         """A run that breaks off has failed, and is still audited as far as it got."""
-        jobs, began, ended = Jobs(self._rig), time.time(), None
+        jobs = Jobs(self._cluster)
+        began = time.time()
+        ended = None
         try:
             self._run_rounds(rounds, short, began, limit_s)
             ended = time.time()
@@ -64,7 +72,7 @@ class _Chaos:
     def _run_rounds(self, rounds, short, began, limit_s):
         filled = self._grants_seen()
         for number in range(1, rounds + 1):
-            lanes = faults.lanes(self._rig, short=short)
+            lanes = faults.lanes(self._cluster, short=short)
             with ThreadPoolExecutor(len(lanes)) as threads:
                 list(threads.map(self._run_lane, *zip(*lanes, strict=True)))
             self._await_backlog(began, filled)
@@ -91,7 +99,7 @@ class _Chaos:
     def _run_lane(self, reporter, kinds):
         for fault in random.sample(kinds, len(kinds)):
             time.sleep(random.uniform(0, 3))
-            fault(self._rig, reporter)
+            fault(self._cluster, reporter)
             self._injected.append(fault.__name__)
             self._await_grants()
 
@@ -117,7 +125,7 @@ class _Chaos:
             time.sleep(0.5)
 
     def _check_services(self):
-        for service in self._rig.services:
+        for service in self._cluster.services:
             keep_up(service)
 
     def _grants_seen(self):
@@ -135,13 +143,13 @@ class _Chaos:
         audit = json.loads(done.stdout)
         seen = map(json.loads, self._records.read_text().splitlines())
         losses = Counter(answer["reason"] for answer in seen if answer["type"] != "granted")
-        # Whether an expiry was early is for the audit to say.
-        failures += [
-            f"{n} leases were lost as {why}" for why, n in losses.items() if why != "expired"
-        ]
+        # Whether an expiry or a lapse was early is for the audit to say.
+        unexplained = losses.keys() - {"expired", "lapsed"}
+        failures += [f"{losses[why]} leases were lost as {why}" for why in sorted(unexplained)]
         failures += [violation["detail"] for violation in audit["violations"]]
         return {
             "expired under their holders": losses["expired"],
+            "lapsed under their senders": losses["lapsed"],
             "audited": audit["checked"],
             "not audited": audit["unchecked"],
             "failures": failures,
@@ -150,13 +158,16 @@ class _Chaos:
 
 def _load_figures(records, began, ended):
     """By the ledger: grants a second, and the share of cards that was held when each was made."""
-    follower, grants, held = Follower(), 0, 0.0
+    follower = Follower()
+    grants = 0
+    held = 0.0
     for record in records:
         batch = follower.feed(record.offset, record.timestamp, record.value)
         if batch and began <= record.timestamp / 1000 <= ended:
             count = sum(decision["op"] == "grant" for decision in batch["decisions"])
             usage = follower.state.tenants.usage.values()
-            grants, held = grants + count, held + count * sum(u.get("gpu", 0) for u in usage) / UNIT
+            grants += count
+            held += count * sum(u.get("gpu", 0) for u in usage) / UNIT
     return {
         "grants": grants,
         "grants a second": round(grants / (ended - began), 1),

@@ -25,7 +25,8 @@ def fill(pool):
     machine = inventory("n1", gpu=8, model="A10", card_memory=24 << 30, attributes={"rack": "r1"})
     machine["total"]["ports"] = 2
     machine["pools"] = [{"resource": "ports", "ranges": [[7000, 7001]]}]
-    node, gone = pool.add_node("n1", machine), pool.add_node("gone", gpu=1)
+    node = pool.add_node("n1", machine)
+    gone = pool.add_node("gone", gpu=1)
     gone.stop(leaving=True)
     wait_for(lambda: wire.command("forget", node="gone")["type"] == "done", "it to be forgotten")
     wire.command("configure", settings={"preemption_grace_s": 45})

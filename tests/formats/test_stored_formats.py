@@ -50,7 +50,8 @@ def test_an_allocator_gives_the_answers_that_were_given(pool, folder, snapshots)
     repeats = [request for request in asked if request["request_id"] in truth]
     assert len(repeats) == 8
     for request in repeats:
-        then, now = truth[request["request_id"]], pool.wire.ask(request | {"nonce": "again"})
+        then = truth[request["request_id"]]
+        now = pool.wire.ask(request | {"nonce": "again"})
         assert {field: now[field] for field in then.keys() - {"nonce"}} == {
             field: value for field, value in then.items() if field != "nonce"
         }
