@@ -139,6 +139,12 @@ def card_granted_again_after_a_rename(s):
     s.write(s.grant_card(old), s.rename(old, new), s.grant_card(new))
 
 
+def rename_onto_a_card_that_is_held(s):
+    old = s.report_machine(devices=[])
+    new = s.report_machine(reporter=old.heartbeat.reporter, devices=[], former_names=[old.name])
+    s.write(s.grant_card(old), s.grant_card(new), s.rename(old, new))
+
+
 def rename_that_no_heartbeat_asked_for(s):
     old = s.report_machine()
     s.write(s.rename(old, s.report_machine(old, old.heartbeat.reporter)))
@@ -365,6 +371,7 @@ FAULTS = {
         memory_beyond_a_card,
         cores_beyond_a_node,
         card_granted_again_after_a_rename,
+        rename_onto_a_card_that_is_held,
     ],
     (1, "false_capacity"): [invented_capacity, invented_card, logical_gpu_beyond_the_count],
     (1, "booked_twice"): [

@@ -82,7 +82,10 @@ class Truth:
                 self._slots[name] = slots
                 for slot in slots:
                     machine = machine_called(slot["node"])
-                    self._check_cards(machine, slot["devices"], f"{name} was granted")
+                    # Under such a name, gpu-0 may be a clone's. `check_launch` still covers it.
+                    is_doubtful = slot["node"] in machine.doubtful_names
+                    if machine.hardware.ids == "hardware" or not is_doubtful:
+                        self._check_cards(machine, slot["devices"], f"{name} was granted")
             case {"op": "attach", "id": name, "slot": place}:
                 self._attached[name][place] = machine_called(self._slots[name][place]["node"])
             case {"op": "rename", "node": old, "to": new}:

@@ -82,6 +82,10 @@ class HeldAmounts:
         self.take(moved, float("-inf"))
         return moved
 
+    def overbooked_devices(self, node: str) -> list[str]:
+        held = self._held[node].items()
+        return [measure[1] for measure, amount in held if measure[0] == "share" and amount > UNIT]
+
     def move_total(self, node: str, to: str) -> None:
         """A total that is already noted under the new name stays."""
         if node in self._totals:

@@ -130,6 +130,9 @@ class LedgerReplay:
                 lease.history.placements += (Placement.of(lease.slots),)
                 lease.history.nodes += (d["to"],)
         self.vacating = {key: self._renamed(key, slot, d) for key, slot in self.vacating.items()}
+        for device in self.held.overbooked_devices(d["to"]):
+            detail = f"with the rename of {d['node']}, {device} on {d['to']} is held twice"
+            self._violate(1, "over_capacity", detail)
         if self._position:
             self.renames.append(RenameClaim(d["node"], d["to"], self._position))
 

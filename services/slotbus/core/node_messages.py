@@ -92,6 +92,11 @@ def may_get_attachments(state: PoolState, node: Node) -> bool:
 
 def _why_reconciling(fleet: Fleet, node: Node) -> str:
     if earlier := fleet.predecessors(node):
+        if both := node.device_use.keys() & earlier[0].device_use:
+            return (
+                f"it was node {earlier[0].name}, and {min(both)} is booked under both names. "
+                f"The rename waits until the lease that holds it on {node.name} has ended"
+            )
         return (
             f"it says that it was node {earlier[0].name}, which is still heard. If it is a copy "
             "of that machine, stop its reporter and remove its state folder"

@@ -35,9 +35,13 @@ class Reconciler:
         self._troubles.pop(name, None)
 
     def _follow_rename(self, node: Node) -> None:
-        """While the old name is still heard, this may be a copy of that machine, so both stay."""
+        """While the old name is still heard, this may be a copy of that machine, so both stay.
+
+        They also stay while a device id is booked under both names, as when a machine takes the
+        name of a dead one. The rename would put both leases on one card.
+        """
         for earlier in self._state.fleet.predecessors(node) if node.status.is_heard else ():
-            if not earlier.status.is_heard:
+            if not earlier.status.is_heard and not node.device_use.keys() & earlier.device_use:
                 self._applier.decide("rename", node=earlier.name, to=node.name)
                 if troubles := self._troubles.pop(earlier.name, None):
                     self._troubles[node.name] = troubles
