@@ -63,6 +63,14 @@ class Machine:
 
         wait_for(is_refused, f"{profile} to fit no more", interval=0.1)
 
+    def forget(self):
+        """The next test's machine has cards with the same ids, which our leases would withhold."""
+
+        def is_gone():
+            return self.pool.wire.command("forget", node=self.name).get("reason") != "node_alive"
+
+        wait_for(is_gone, f"{self.name} to be forgotten")
+
     def run_arguments(self, *args):
         return ("run", "--state-dir", self.reporter.state_dir, *args)
 
@@ -88,6 +96,7 @@ def start(core):
     yield start
     for machine in machines:
         assert machine.reporter.terminate() == 0
+        machine.forget()
 
 
 @pytest.fixture
