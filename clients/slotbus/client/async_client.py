@@ -13,7 +13,7 @@ from typing import NoReturn, Self, TypedDict, Unpack
 from slotbus.bus import Bus, BusSettings
 from slotbus.client.channel import Channel
 from slotbus.client.errors import InvalidError, NoAnswerError, NotGrantedError
-from slotbus.client.identity import ClientSettings, Identity
+from slotbus.client.identity import ClientSettings, Requester
 from slotbus.client.lease import AsyncLease
 from slotbus.client.renewer import LeaseRenewer
 from slotbus.client.residence import move_in
@@ -82,7 +82,7 @@ class AsyncClient:
             raise InvalidError("give either settings, or kafka and prefix")
         self.settings = settings or BusSettings.load(kafka=kafka, prefix=prefix)
         own = ClientSettings.load(tenant=tenant, tenant_key=tenant_key, secret=secret)
-        self._identity = Identity(self.settings.prefix, own)
+        self._identity = Requester(self.settings.prefix, own)
         self._timeout_s = timeout_s
         self._bus = Bus(self.settings)
         self._channel: Channel | None = None

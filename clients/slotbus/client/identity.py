@@ -33,7 +33,7 @@ class ClientSettings(Settings):
     remote_program: str = ""
 
 
-class Identity:
+class Requester:
     """Secrets are derived, so a user's later process can act on a lease with nothing stored."""
 
     def __init__(self, prefix: str, settings: ClientSettings) -> None:
