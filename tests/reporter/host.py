@@ -19,7 +19,7 @@ from slotbus.isolation import choose_isolator, find_sandboxes, hierarchies
 from slotbus.messages import Attachment, Attachments, Inventory, local
 from slotbus.reporter.identity import SANDBOX_NAME
 from slotbus.reporter.recovery import Recovery
-from slotbus.reporter.slots import Patience
+from slotbus.reporter.slots import SlotTimeouts
 from slotbus.reporter.socket_server import Caller
 from slotbus.reporter.state_folder import StateFolder
 from slotbus.reporter.supervisor import Supervisor
@@ -32,7 +32,7 @@ from tests.support import new_id, wait_for
 MODES = ["cgroup2", "cgroup1", "environment"]
 CARDS = ("GPU-aa", "GPU-bb")
 _MINORS = {card: minor for minor, card in enumerate((*CARDS, "GPU-cc", "GPU-dd", "gpu-0", "gpu-1"))}
-_PATIENCE = Patience(grace_s=0.2, leftover_s=0.2, stuck_s=0.2, unclaimed_s=60)
+_TIMEOUTS = SlotTimeouts(grace_s=0.2, leftover_s=0.2, stuck_s=0.2, unclaimed_s=60)
 
 # Waits for its variables, as a command does at the gate. Then it answers each path with the errno
 # of opening it, and exits when its input ends.
@@ -74,7 +74,7 @@ class Connection:
         self.replies.append(local.decode_reply(framed[local.LENGTH_BYTES :]))
 
 
-class Job:
+class ChildJob:
     def __init__(self, host, token, cards):
         self._host = host
         self.token = token
@@ -125,7 +125,7 @@ class InProcessReporter:
         recovery = Recovery(self.folder, node, host.prefix, snapshot.inventory, sandboxes)
         self.state, found = recovery.run()
         self.supervisor = Supervisor(
-            self.state, self.folder, self.isolator, _PATIENCE, Failures(self.vitals), lambda: None
+            self.state, self.folder, self.isolator, _TIMEOUTS, Failures(self.vitals), lambda: None
         )
         self.supervisor.start(snapshot, found)
         self.id = self.state.reporter
@@ -221,7 +221,7 @@ class Host(contextlib.ExitStack):
         return reporter
 
     def new_job(self, cards):
-        job = Job(self, next(self.numbers), cards)
+        job = ChildJob(self, next(self.numbers), cards)
         self.enter_context(job.process)
         self.callback(job.process.kill)
         return job

@@ -21,7 +21,7 @@ from slotbus.reporter.slot_events import (
     TimePassed,
     Withdrawn,
 )
-from slotbus.reporter.slots import Patience, SlotBook
+from slotbus.reporter.slots import SlotBook, SlotTimeouts
 
 KEY = SlotKey(7, 0)
 HELD = {"node": "n", "profile": {"gpu": 1}, "devices": [{"id": "GPU-0", "index": 0, "share": 1}]}
@@ -47,7 +47,7 @@ def states(book):
 
 @pytest.fixture
 def book():
-    return SlotBook("me", Patience(grace_s=10, leftover_s=2, stuck_s=5, unclaimed_s=20))
+    return SlotBook("me", SlotTimeouts(grace_s=10, leftover_s=2, stuck_s=5, unclaimed_s=20))
 
 
 @pytest.fixture

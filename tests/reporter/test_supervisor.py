@@ -194,6 +194,14 @@ def test_an_error_in_starting_a_job_refuses_only_that_one(host, monkeypatch, met
     assert reporter.states() == {good.token: "running", later.token: "running"}
 
 
+def test_a_reporter_whose_cgroup_parent_is_removed_refuses_jobs(confining_host):
+    reporter = confining_host.start()
+    assert reporter.supervisor.refusal is None
+    reporter.isolator.parents["devices"].rmdir()
+    assert "is gone or read-only" in reporter.supervisor.refusal
+    assert reporter.call(local.Hello()).refusal == reporter.supervisor.refusal
+
+
 def test_an_error_in_restoring_a_job_keeps_it_booked_and_is_tried_again(host, monkeypatch):
     first = host.start()
     bad = first.run("GPU-aa")

@@ -10,12 +10,12 @@ from slotbus.messages.inventory import is_hardware_id
 from slotbus.messages.nodes import HEARTBEAT_INTERVAL_S, NODE_TIMEOUT_S
 from slotbus.reporter import identity as rules
 from slotbus.reporter import slot_events as ev
-from slotbus.reporter.identity import Identity, Site
+from slotbus.reporter.identity import ReporterIdentity, Site
 from slotbus.reporter.recovery import cards_of
-from slotbus.reporter.slots import Patience, SlotBook
+from slotbus.reporter.slots import SlotBook, SlotTimeouts
 from tests.simulation.world import SimulatedProcess, Wakeup
 
-_PATIENCE = Patience(grace_s=2.0, leftover_s=1.0, stuck_s=2.0, unclaimed_s=3.0)
+_TIMEOUTS = SlotTimeouts(grace_s=2.0, leftover_s=1.0, stuck_s=2.0, unclaimed_s=3.0)
 _WATCH_S = 0.4
 _FOLDER = "/var/lib/slotbus"
 _CARD_MEMORY = {"T4": 16 << 30, "A10": 24 << 30}
@@ -37,7 +37,7 @@ class Hardware(NamedTuple):
 
 
 class StateOnDisk(NamedTuple):
-    identity: Identity
+    identity: ReporterIdentity
     applied: int = 0
     slots: tuple = ()
 
@@ -49,7 +49,7 @@ class SimulatedJob:
     request_id: str
     key: ev.SlotKey
     devices: list
-    label: Identity  # on its sandbox
+    label: ReporterIdentity  # on its sandbox
     ends_at: float
     exit_status: int | None
     dies_after_s: dict  # by signal
@@ -112,7 +112,7 @@ class SimulatedMachine:
 
     def recover_state(self):
         """What `slotbus.reporter.recovery` does, for a machine with one state folder."""
-        here = Identity(
+        here = ReporterIdentity(
             reporter=rules.derived_id(self.host, self.host, _FOLDER),
             node=self.name,
             prefix="pool",
@@ -158,7 +158,7 @@ class SimulatedReporter(SimulatedProcess):
         stored, applied, slots = machine.recover_state()
         self._identity = stored.model_copy(update={"boot_id": machine.boot})
         self._inventory = machine.inventory.model_copy(update={"former_names": stored.former_names})
-        self.book = SlotBook(stored.reporter, _PATIENCE, applied, _copies(slots))
+        self.book = SlotBook(stored.reporter, _TIMEOUTS, applied, _copies(slots))
         recovered = []
         for job in machine.running():
             job.label = self._identity

@@ -266,7 +266,8 @@ def test_progress_resumes_as_soon_as_every_node_is_heard(rig):
 
 def test_a_replayed_heartbeat_does_not_revive_a_silent_node(rig):
     rig.beat("n1")
-    last_heard_ms = rig.now_ms = rig.now_ms + 100
+    rig.now_ms += 100
+    last_heard_ms = rig.now_ms
     rig.beat("n1", 2)
     rig.wait(9)
     rig.restart()

@@ -16,7 +16,7 @@ from slotbus.client.errors import InvalidError, NoAnswerError, NotGrantedError
 from slotbus.client.identity import ClientSettings, Requester
 from slotbus.client.lease import AsyncLease
 from slotbus.client.renewer import LeaseRenewer
-from slotbus.client.residence import move_in
+from slotbus.client.self_attachment import acquire_local
 from slotbus.client.slot_table import Node, Totals, read_nodes, totals_of
 from slotbus.client.terms import Terms, build, request_fields
 from slotbus.client.tracker import DEFAULT_LAPSE_S, OnQueued, RequestTracker, State
@@ -131,7 +131,9 @@ class AsyncClient:
         """
         if local:
             prefix = self.settings.prefix
-            return await move_in(prefix, terms, lambda t: self.acquire(on_queued=on_queued, **t))
+            return await acquire_local(
+                prefix, terms, lambda t: self.acquire(on_queued=on_queued, **t)
+            )
         channel = await self._connected()
         while True:
             tracker = self._tracker(channel, terms, lapses=True)

@@ -40,8 +40,8 @@ class BaseLease:
 
     @property
     def env(self) -> dict[str, str]:
-        resident = self._renewer.resident
-        return resident.env if resident else self.slots[0].env
+        attachment = self._renewer.attachment
+        return attachment.env if attachment else self.slots[0].env
 
     @property
     def state(self) -> LeaseState:

@@ -1,4 +1,7 @@
-"""Talking to this machine's reporter, which puts processes in their slots."""
+"""The client of this machine's reporter, which puts processes in their slots.
+
+A call is repeated through any restart of the reporter, and repeating it changes nothing.
+"""
 
 import asyncio
 import contextlib

@@ -35,12 +35,12 @@ _DISOWNED = ("unknown_request", "stale_token", "wrong_secret", "not_granted")
 log = logging.getLogger("slotbus.client")
 
 
-class Resident(Protocol):
+class Detachable(Protocol):
     """This process, if it is in the lease's slot."""
 
     env: dict[str, str]
 
-    def move_out(self) -> Awaitable[bool]:
+    def detach(self) -> Awaitable[bool]:
         """True once it is out."""
 
 
@@ -55,7 +55,7 @@ class LeaseRenewer:
         self.notices: tuple[Notice, ...] = ()
         self.ending: Ended | Rejected | Error | None = None
         self.on_change: Callable[[], None] | None = None
-        self.resident: Resident | None = None
+        self.attachment: Detachable | None = None
         self.over = asyncio.Event()
         self._channel = channel
         self._renewers = renewers
@@ -101,17 +101,17 @@ class LeaseRenewer:
 
     def release(self) -> asyncio.Task[None] | None:
         """Stop renewing, and give back whatever there is. None if nothing was left to do."""
-        resident = self.resident
-        self.resident = None
-        if resident or not self.over.is_set():
+        attachment = self.attachment
+        self.attachment = None
+        if attachment or not self.over.is_set():
             self._stop()
-            moving_out = resident.move_out() if resident else None
-            self._release = self._channel.run_errand(self._take_back(moving_out))
+            detaching = attachment.detach() if attachment else None
+            self._release = self._channel.run_errand(self._take_back(detaching))
         return self._release
 
-    async def _take_back(self, moving_out: Awaitable[bool] | None) -> None:
+    async def _take_back(self, detaching: Awaitable[bool] | None) -> None:
         # A reporter kills whatever is still in the slot of a lease that ends.
-        if moving_out is None or await moving_out:
+        if detaching is None or await detaching:
             await self._tracker.take_back()
 
     def drop(self) -> None:

@@ -1,4 +1,7 @@
-"""The far end of a link: it reads an order, runs `exec` in a child, and relays for it."""
+"""The far end of a link: it reads an order, runs `exec` in a child, and relays for it.
+
+Nothing starts before GO. If the link closes, the job is stopped unless it is detached.
+"""
 
 import asyncio
 import contextlib
@@ -16,7 +19,7 @@ from slotbus.jobs.descriptors import write_all
 from slotbus.jobs.environment import adopt
 from slotbus.jobs.frames import VERSION, Failure, FrameKind, Order, frame
 from slotbus.jobs.log_files import SlotLog
-from slotbus.jobs.relay import CallerPipe, Plumbing, Relay
+from slotbus.jobs.relay import CallerPipe, JobStdio, Relay
 from slotbus.jobs.running import LocalJob, lead_slot, supervise
 from slotbus.runtime.errors import SlotbusError
 
@@ -59,17 +62,17 @@ def _start(order: Order, caller: CallerPipe, say: Say) -> None:
     if (heard := caller.receive()) is None or heard[0] != FrameKind.GO:
         return
     os.environ.update(heard[1])
-    plumbing = Plumbing(order.wiring, log.create() if log else None)
+    stdio = JobStdio(order.wiring, log.create() if log else None)
     events, to_agent = os.pipe()
     if pid := os.fork():
         os.close(to_agent)
-        plumbing.keep_outer_ends()
-        Relay(caller, pid, plumbing).run(events, until_started=order.detach)
+        stdio.keep_outer_ends()
+        Relay(caller, pid, stdio).run(events, until_started=order.detach)
         return
     exit_status = 1
     try:
         os.close(events)
-        plumbing.take_inner_ends()
+        stdio.take_inner_ends()
         exit_status = _exec(order, reporter, to_agent, say)
         if log:
             log.finish(exit_status)

@@ -75,7 +75,8 @@ class RemoteRun:
         places = await Addresses(self._client.nodes).places(nodes)
         is_alone = len(nodes) == 1 and not self._task.detach
         streams = Console(self._say) if is_alone else Streams(self._say)
-        self._ranks = ranks = Ranks(self._task, lease, places, self._machines, streams)
+        ranks = Ranks(self._task, lease, places, self._machines, streams)
+        self._ranks = ranks
 
         def on_ready() -> None:
             if self._task.detach:

@@ -38,7 +38,7 @@ class FrameKind(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Wiring:
+class StdioLayout:
     """What the job's standard descriptors are. Those that are not a terminal are pipes."""
 
     has_input: bool = False
@@ -60,7 +60,7 @@ class Order:
     arguments: list[str] = field(default_factory=list)
     folder: str = "/"
     environment: dict[str, str] = field(default_factory=dict)
-    wiring: Wiring = field(default_factory=Wiring)
+    wiring: StdioLayout = field(default_factory=StdioLayout)
     state_dir: str | None = None
     index_mode: bool = False
     wants_port: bool = False
@@ -70,7 +70,7 @@ class Order:
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Self:
-        return dataclasses.replace(cls(**fields), wiring=Wiring(**fields["wiring"]))
+        return dataclasses.replace(cls(**fields), wiring=StdioLayout(**fields["wiring"]))
 
 
 @dataclass(frozen=True)

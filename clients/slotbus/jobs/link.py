@@ -1,4 +1,7 @@
-"""A connection to an agent: a child process, which is ssh or the agent itself."""
+"""A connection to an agent, through a child process that is ssh or the agent itself.
+
+A FAILED frame or a broken pipe is raised as MachineError.
+"""
 
 import asyncio
 import contextlib
@@ -12,7 +15,7 @@ from slotbus.jobs.frames import Failure, FrameKind
 from slotbus.runtime.errors import SlotbusError
 
 _BUFFER_BYTES = 1024 * 1024
-_COMPLAINT_BYTES = 2000
+_STDERR_TAIL_BYTES = 2000
 _FAREWELL_S = 2.0
 
 
@@ -26,7 +29,7 @@ class MachineError(SlotbusError):
         self.is_taken = failure.is_taken
 
 
-class _Complaints(asyncio.Protocol):
+class _StderrTail(asyncio.Protocol):
     """The child's own standard error. The job's travels in frames."""
 
     def __init__(self, say: Callable[[str], None] | None) -> None:
@@ -35,7 +38,7 @@ class _Complaints(asyncio.Protocol):
         self._say = say
 
     def data_received(self, data: bytes) -> None:
-        self.text = (self.text + data)[-_COMPLAINT_BYTES:]
+        self.text = (self.text + data)[-_STDERR_TAIL_BYTES:]
         if self._say:
             for line in data.decode(errors="replace").strip().splitlines():
                 self._say(line)
@@ -50,7 +53,7 @@ class Link:
         self._child = child
         self._is_ssh = is_ssh
         self._reader = asyncio.StreamReader(_BUFFER_BYTES)
-        self._complaints = _Complaints(None)
+        self._stderr = _StderrTail(None)
         self._writer: asyncio.WriteTransport | None = None
         self._pipes: list[asyncio.BaseTransport] = []
         self._is_greeted = False
@@ -69,11 +72,11 @@ class Link:
         except OSError as error:
             raise SlotbusError(f"cannot start a process for {node}: {error.strerror}") from None
         link = cls(node, child, is_ssh=is_ssh)
-        link._complaints = _Complaints(say)
+        link._stderr = _StderrTail(say)
         link._writer, _ = await loop.connect_write_pipe(asyncio.Protocol, child.stdin)
         frames_in = asyncio.StreamReaderProtocol(link._reader)
         output, _ = await loop.connect_read_pipe(lambda: frames_in, child.stdout)
-        errors, _ = await loop.connect_read_pipe(lambda: link._complaints, child.stderr)
+        errors, _ = await loop.connect_read_pipe(lambda: link._stderr, child.stderr)
         link._pipes = [output, errors]
         return link
 
@@ -118,6 +121,6 @@ class Link:
 
     async def _broken(self, trouble: str) -> MachineError:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._complaints.ended.wait(), _FAREWELL_S)
-        last = self._complaints.text.decode(errors="replace").strip().splitlines()[-1:]
+            await asyncio.wait_for(self._stderr.ended.wait(), _FAREWELL_S)
+        last = self._stderr.text.decode(errors="replace").strip().splitlines()[-1:]
         return MachineError(self.node, Failure(": ".join([trouble, *last])))

@@ -1,4 +1,7 @@
-"""One command on each slot of a lease, wherever the slots are."""
+"""Runs one command on each slot of a lease, wherever the slots are.
+
+The first rank to fail ends the others, and its status is that of the whole.
+"""
 
 import asyncio
 import contextlib
@@ -129,7 +132,7 @@ class Ranks:
         if self._task.detach and self.started == len(self._links):
             self._lease.disown()
         else:
-            # The reporter's word ends the lease with the true reason; a release is the fallback.
+            # The reporter's report ends the lease with the true reason; a release is the fallback.
             await self._lease.wait_lost(_LEASE_END_WAIT_S)
         return ending
 
@@ -138,7 +141,11 @@ class Ranks:
         machines = self._machines
         place = self._places[rank]
         order = Order(
-            *(machines.prefix, self._lease.request_id, self._lease.token, rank, place.node),
+            prefix=machines.prefix,
+            request_id=self._lease.request_id,
+            token=self._lease.token,
+            slot=rank,
+            node=place.node,
             arguments=task.arguments,
             folder=task.folder,
             environment=task.environment,

@@ -1,4 +1,7 @@
-"""The agent's side of a running job: its descriptors and signals, to and from the caller."""
+"""The agent's side of a running job: carries its input, output and signals over the link.
+
+EXITED is sent only after all of the job's output.
+"""
 
 import contextlib
 import fcntl
@@ -14,7 +17,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slotbus.jobs.descriptors import read_some, write_all
-from slotbus.jobs.frames import GREETING, FrameKind, Wiring, frame, read_frame
+from slotbus.jobs.frames import GREETING, FrameKind, StdioLayout, frame, read_frame
 
 STOP_GRACE_S = 10.0
 # TCP learns that a caller has vanished only by sending to it.
@@ -49,10 +52,10 @@ class CallerPipe:
             write_all(1, data)
 
 
-class Plumbing:
+class JobStdio:
     """Pipes and a terminal like the caller's. Made before the fork; each side keeps its ends."""
 
-    def __init__(self, wiring: Wiring, log: int | None) -> None:
+    def __init__(self, wiring: StdioLayout, log: int | None) -> None:
         self.input: int | None = None
         self.terminal: int | None = None
         self.outputs: dict[int, int] = {}  # our end, by the caller's descriptor
@@ -86,8 +89,10 @@ class Plumbing:
             if spare is not None:
                 os.close(spare)
 
-    def _add_terminal(self, wiring: Wiring) -> None:
-        self.terminal, self._inner_terminal = outer, inner = os.openpty()
+    def _add_terminal(self, wiring: StdioLayout) -> None:
+        outer, inner = os.openpty()
+        self.terminal = outer
+        self._inner_terminal = inner
         termios.tcsetwinsize(outer, (wiring.size[0], wiring.size[1]))
         modes = termios.tcgetattr(inner)
         modes[0] |= _IUTF8
@@ -103,17 +108,17 @@ class Plumbing:
 class Relay:
     """A thread for each thing that can block, so that a signal never waits behind data."""
 
-    def __init__(self, caller: CallerPipe, pid: int, plumbing: Plumbing) -> None:
+    def __init__(self, caller: CallerPipe, pid: int, stdio: JobStdio) -> None:
         self._caller = caller
         self._pid = pid
-        self._plumbing = plumbing
+        self._stdio = stdio
         self._typed: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._unread: set[int] = set()
         self._is_over = False
         self._is_stopping = False
 
     def run(self, events: int, *, until_started: bool) -> None:
-        pumps = [_thread(self._pump, *output) for output in self._plumbing.outputs.items()]
+        pumps = [_thread(self._pump, *output) for output in self._stdio.outputs.items()]
         for work in (self._obey, self._feed, self._probe):
             _thread(work)
         with os.fdopen(events, "rb") as pipe:
@@ -130,7 +135,7 @@ class Relay:
         self._caller.send(FrameKind.EXITED, code if code >= 0 else 128 - code)
 
     def _pump(self, number: int, descriptor: int) -> None:
-        is_terminal = descriptor == self._plumbing.terminal
+        is_terminal = descriptor == self._stdio.terminal
         with contextlib.suppress(OSError):  # how a terminal says that it has closed
             while is_terminal or number not in self._unread:
                 was_over = self._is_over
@@ -143,9 +148,9 @@ class Relay:
             os.close(descriptor)  # the job's next write fails, as it would beside the reader
 
     def _feed(self) -> None:
-        if (descriptor := self._plumbing.input) is None:
+        if (descriptor := self._stdio.input) is None:
             return
-        is_terminal = descriptor == self._plumbing.terminal
+        is_terminal = descriptor == self._stdio.terminal
         with contextlib.suppress(OSError):  # the job reads no more
             while (data := self._typed.get()) or is_terminal:
                 write_all(descriptor, data or _END_OF_FILE)
@@ -166,8 +171,8 @@ class Relay:
                     self._unread.add(number)
                 case FrameKind.SIGNAL, name:
                     self._signal(signal.Signals[name])
-                case FrameKind.RESIZE, size if self._plumbing.terminal is not None:
-                    termios.tcsetwinsize(self._plumbing.terminal, size)
+                case FrameKind.RESIZE, size if self._stdio.terminal is not None:
+                    termios.tcsetwinsize(self._stdio.terminal, size)
                 case FrameKind.STOP, _:
                     self._stop()
         self._stop()

@@ -93,7 +93,7 @@ async def run_in_new_lease(
         except TakenError:
             lease.disown()
             raise
-        # The reporter's word ends the lease with the true reason; a release is the fallback.
+        # The reporter's report ends the lease with the true reason; a release is the fallback.
         await lease.wait_lost(_LEASE_END_WAIT_S)
         return exit_status
     finally:

@@ -13,7 +13,7 @@ import tty
 from collections.abc import Callable, Iterator
 
 from slotbus.jobs.descriptors import read_some, write_all
-from slotbus.jobs.frames import CHUNK_BYTES, FrameKind, Wiring
+from slotbus.jobs.frames import CHUNK_BYTES, FrameKind, StdioLayout
 from slotbus.jobs.link import Link
 from slotbus.runtime.errors import SlotbusError
 
@@ -48,7 +48,7 @@ class Streams:
     """This process's standard output and error, as pipes for the job, and no input."""
 
     def __init__(self, say: Callable[[str], None]) -> None:
-        self.wiring = Wiring()
+        self.wiring = StdioLayout()
         self._say = say
         self._writing = {number: asyncio.Lock() for number in (0, 1, 2)}
 
@@ -81,7 +81,7 @@ class LogStreams(Streams):
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(lambda text: write_all(descriptor, os.fsencode(f"slotbus: {text}\n")))
-        self.wiring = Wiring(is_merged=True)
+        self.wiring = StdioLayout(is_merged=True)
         self._descriptor = descriptor
 
     async def write(self, number: int, data: bytes) -> bool:
@@ -98,7 +98,7 @@ class Console(Streams):
     def __init__(self, say: Callable[[str], None]) -> None:
         super().__init__(say)
         terminals = [number for number in (0, 1, 2) if os.isatty(number)]
-        self.wiring = Wiring(
+        self.wiring = StdioLayout(
             has_input=True,
             is_merged=_is_same_file(1, 2),
             terminals=terminals,

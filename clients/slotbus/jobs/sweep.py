@@ -1,4 +1,7 @@
-"""`run --each`: many jobs, each in a lease of its own, as slots come free."""
+"""`run --each`: runs many jobs, each in a lease of its own, as slots come free.
+
+A line is recorded only once it has succeeded. A machine that cannot start one gets no more.
+"""
 
 import asyncio
 import dataclasses

@@ -66,5 +66,8 @@ class Isolator(Protocol):
     def caveat(self) -> str:
         """What it cannot enforce and why, if anything."""
 
+    def problem(self) -> str | None:
+        """Why it can make no sandbox now. Cheap enough to ask at every poll."""
+
     def places(self, name: str) -> dict[str, str]:
         """The cgroup folders, by purpose, that a new sandbox would have. Empty with no cgroups."""

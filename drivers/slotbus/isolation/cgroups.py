@@ -127,6 +127,12 @@ class CgroupIsolator:
     parents: Mapping[str, Path]
     caveat: str = ""
 
+    def problem(self) -> str | None:
+        for parent in self.parents.values():
+            if not os.access(parent, os.W_OK):
+                return f"the cgroup {parent} is gone or read-only; restart the reporter"
+        return None
+
     def places(self, name: str) -> dict[str, str]:
         return {purpose: str(parent / name) for purpose, parent in self.parents.items()}
 

@@ -1,4 +1,4 @@
-"""Finding the strongest isolation that works here, by trying it."""
+"""Chooses the strongest isolation that works on this machine, by trying each on a probe cgroup."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""cgroup v2 has no device files: a small BPF program on the cgroup decides each access."""
+"""Denies devices to a v2 cgroup, by a BPF program that the kernel runs at each access."""
 
 import ctypes
 import errno

@@ -41,14 +41,21 @@ def _marked_processes(pattern: re.Pattern[str]) -> dict[str, dict[str, str]]:
     marked: dict[str, dict[str, str]] = {}
     statuses = processes.living()
     for pid in sorted(statuses, key=lambda pid: statuses[pid].started):
-        entries = processes.read_entry(pid, "environ").decode(errors="replace").split("\0")
-        variables = dict(entry.partition("=")[::2] for entry in entries)
+        variables = _environment_of(pid)
         name = variables.get(MARKER_VARIABLE, "")
         if pattern.fullmatch(name):
             if not processes.is_trusted(processes.real_uid(pid)):
                 variables.pop(LABEL_VARIABLE, None)
             marked.setdefault(name, variables)
     return marked
+
+
+def _environment_of(pid: int) -> dict[str, str]:
+    try:
+        entries = processes.read_entry(pid, "environ").decode(errors="replace").split("\0")
+    except OSError:
+        return {}
+    return dict(entry.partition("=")[::2] for entry in entries)
 
 
 def _occupied_cgroups(pattern: re.Pattern[str]) -> dict[str, dict[str, str]]:
@@ -73,7 +80,7 @@ def _occupied_below(mount: Path, pattern: re.Pattern[str]) -> Iterator[Path]:
 
 
 def _is_occupied(folder: Path) -> bool:
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(Exception):  # the reporter meets it again, and counts it then
         # A user can give any name to a cgroup in a subtree that is delegated to them.
         if not processes.is_trusted(os.lstat(folder).st_uid):
             return False

@@ -113,5 +113,8 @@ class EnvironmentIsolator:
     caveat: str
     mode: str = "environment"
 
+    def problem(self) -> str | None:
+        return None
+
     def places(self, name: str) -> dict[str, str]:
         return {}

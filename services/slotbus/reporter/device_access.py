@@ -1,4 +1,4 @@
-"""Which devices a slot is denied, and the variables that name those it has."""
+"""Works out, with no I/O, which device files a slot is denied and which variables it gets."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""Simulated reporters: heartbeats for machines that run nothing."""
+"""Simulated reporters: heartbeats for machines that run nothing, and acknowledge every listing."""
 
 import asyncio
 import functools

@@ -49,7 +49,7 @@ class Site(BaseModel):
         return bool(self.machine_id and other.machine_id) and self.machine_id != other.machine_id
 
 
-class Identity(BaseModel):
+class ReporterIdentity(BaseModel):
     reporter: Name
     node: Name
     prefix: str
@@ -67,16 +67,16 @@ class Identity(BaseModel):
 class SandboxLabel(BaseModel):
     """Kept on a job's sandbox, so that the job says whose it is if the state folder is lost."""
 
-    identity: Identity
+    identity: ReporterIdentity
     request_id: RequestId
 
     @classmethod
-    def of(cls, identity: Identity, request_id: str) -> Self:
-        fields = {name: getattr(identity, name) for name in Identity.model_fields}
+    def of(cls, identity: ReporterIdentity, request_id: str) -> Self:
+        fields = {name: getattr(identity, name) for name in ReporterIdentity.model_fields}
         fields["site"] = identity.site.model_copy(
             update={"cards": identity.site.cards[:_CARDS_IN_LABEL]}
         )
-        return cls(identity=Identity(**fields), request_id=request_id)
+        return cls(identity=ReporterIdentity(**fields), request_id=request_id)
 
 
 def sandbox_name(reporter: str, key: SlotKey) -> str:
@@ -94,7 +94,11 @@ def derived_id(machine_id: str, host: str, folder: str) -> str:
 
 
 def why_a_copy(
-    stored: Identity, here: Identity, *, is_running_elsewhere: bool, is_kept_elsewhere: bool
+    stored: ReporterIdentity,
+    here: ReporterIdentity,
+    *,
+    is_running_elsewhere: bool,
+    is_kept_elsewhere: bool,
 ) -> str | None:
     """The evidence that the state in a reporter's own folder is another reporter's.
 
@@ -113,7 +117,9 @@ def why_a_copy(
     return None
 
 
-def succeeds(here: Identity, earlier: Identity, *, has_jobs: bool, is_alone: bool) -> bool:
+def succeeds(
+    here: ReporterIdentity, earlier: ReporterIdentity, *, has_jobs: bool, is_alone: bool
+) -> bool:
     """Whether a reporter with no state is the stopped reporter `earlier`, started another way.
 
     `is_alone` says that the host has no third reporter of the pool.

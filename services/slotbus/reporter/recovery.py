@@ -14,10 +14,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from slotbus.isolation import FoundSandbox, processes
-from slotbus.messages import Inventory
+from slotbus.messages import Attachment, Inventory
+from slotbus.messages.ledger import DeviceRecord
 from slotbus.messages.limits import MAX_ID_LENGTH, MAX_NAME_LENGTH
 from slotbus.reporter.identity import (
-    Identity,
+    ReporterIdentity,
     SandboxLabel,
     Site,
     derived_id,
@@ -38,16 +39,27 @@ def cards_of(inventory: Inventory) -> list[str]:
     return sorted({one for device in real for one in (device.id, device.parent) if one})
 
 
-def label_of(sandbox: FoundSandbox) -> SandboxLabel | None:
+def _label_of(sandbox: FoundSandbox) -> SandboxLabel | None:
     with contextlib.suppress(ValueError):
         return SandboxLabel.model_validate(json.loads(sandbox.label or ""))
     return None
 
 
-def request_id_of(sandbox: FoundSandbox) -> str:
-    if label := label_of(sandbox):
-        return label.request_id
-    return sandbox.variables.get("SLOTBUS_LEASE_ID", "")[:MAX_ID_LENGTH] or sandbox.name
+def stand_in_attachment(sandbox: FoundSandbox, node: str, inventory: Inventory) -> Attachment:
+    """For a job whose attachment is lost. It holds every card until the pool says which."""
+    reporter, key = parse_sandbox_name(sandbox.name)
+    label = _label_of(sandbox)
+    told = sandbox.variables.get("SLOTBUS_LEASE_ID", "")[:MAX_ID_LENGTH]
+    devices: list[DeviceRecord] = [
+        {"id": device.id, "index": device.index, "share": 1} for device in inventory.devices
+    ]
+    return Attachment(
+        request_id=label.request_id if label else told or sandbox.name,
+        token=key.token,
+        slot=key.slot,
+        reporter=reporter,
+        held={"node": node, "profile": {}, "devices": devices},
+    )
 
 
 class Recovery:
@@ -70,7 +82,7 @@ class Recovery:
         self._jobs: dict[str, list[FoundSandbox]] = {}
         for sandbox in sandboxes:
             self._jobs.setdefault(parse_sandbox_name(sandbox.name)[0], []).append(sandbox)
-        self._here = Identity(
+        self._here = ReporterIdentity(
             reporter=derived_id(self._machine_id, self._host, str(self._path)),
             node=node,
             prefix=prefix,
@@ -167,11 +179,11 @@ class Recovery:
         # A driver that fails at this start must not erase what tells the machine from a clone.
         state.site = here.site.model_copy(update={"cards": here.site.cards or state.site.cards})
 
-    def _succeeds(self, earlier: Identity, *, is_alone: bool) -> bool:
+    def _succeeds(self, earlier: ReporterIdentity, *, is_alone: bool) -> bool:
         has_jobs = earlier.reporter in self._jobs
         return succeeds(self._here, earlier, has_jobs=has_jobs, is_alone=is_alone)
 
-    def _is_kept_elsewhere(self, identity: Identity) -> bool:
+    def _is_kept_elsewhere(self, identity: ReporterIdentity) -> bool:
         if identity.site.folder is None or identity.site.folder == str(self._path):
             return False
         path = Path(identity.site.folder)
@@ -191,13 +203,13 @@ class Recovery:
                 paths.add(Path(identity.site.folder))
         return (path for path in sorted(paths) if not self._folder.is_at(path))
 
-    def _labelled(self, reporter: str, jobs: list[FoundSandbox]) -> Identity | None:
+    def _labelled(self, reporter: str, jobs: list[FoundSandbox]) -> ReporterIdentity | None:
         """The newest job's label has the newest name."""
         newest_first = sorted(jobs, key=lambda job: parse_sandbox_name(job.name), reverse=True)
-        identities = (label.identity for job in newest_first if (label := label_of(job)))
+        identities = (label.identity for job in newest_first if (label := _label_of(job)))
         return next((one for one in identities if one.reporter == reporter), None)
 
-    def _derived(self, reporter: str, jobs: list[FoundSandbox]) -> Identity | None:
+    def _derived(self, reporter: str, jobs: list[FoundSandbox]) -> ReporterIdentity | None:
         """The first release wrote no labels, but its id shows whether a guess is right."""
         told = (job.variables.get("SLOTBUS_LEASE_NODE", "")[:MAX_NAME_LENGTH] for job in jobs)
         names = [*filter(None, told), self._here.node, *(p.name for p in self._other_folders())]

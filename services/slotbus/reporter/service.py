@@ -19,7 +19,7 @@ from slotbus.reporter.metrics import ReporterMetrics
 from slotbus.reporter.recovery import Recovery
 from slotbus.reporter.settings import ReporterSettings
 from slotbus.reporter.slot_events import as_text
-from slotbus.reporter.slots import Patience
+from slotbus.reporter.slots import SlotTimeouts
 from slotbus.reporter.socket_server import SocketServer
 from slotbus.reporter.state_folder import StateFolder
 from slotbus.reporter.supervisor import Supervisor
@@ -70,7 +70,8 @@ class Reporter:
         async with contextlib.AsyncExitStack() as stack:
             stack.callback(self._monitor.stop)
             await asyncio.to_thread(self._monitor.start)
-            self._supervisor = supervisor = self._recover()
+            supervisor = self._recover()
+            self._supervisor = supervisor
             self._has_recovered = True
             self._server = SocketServer(
                 self._folder.path, supervisor.on_call, supervisor.on_hang_up, self._failures
@@ -94,9 +95,9 @@ class Reporter:
         )
         state, found = recovery.run()
         settings = self._settings
-        patience = Patience(grace_s=settings.kill_grace_s, stuck_s=settings.stuck_after_s)
+        timeouts = SlotTimeouts(grace_s=settings.kill_grace_s, stuck_s=settings.stuck_after_s)
         supervisor = Supervisor(
-            state, self._folder, self._isolator, patience, self._failures, self._on_change
+            state, self._folder, self._isolator, timeouts, self._failures, self._on_change
         )
         supervisor.start(snapshot, found)
         return supervisor
@@ -106,7 +107,7 @@ class Reporter:
             return self._supervisor.is_leased(pid)
         # The first look at the cards comes before the reporter knows which jobs are its own.
         for found in self._sandboxes:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception):  # the supervisor will meet it, and count it
                 if open_sandbox(found.name, found.places).holds(pid):
                     return True
         return False
@@ -176,7 +177,7 @@ class Reporter:
         self._beat_now.clear()
         book = self._supervisor.book
         self._metrics.is_taking_jobs = not self._refusals()
-        self._metrics.latest = heartbeat = Heartbeat(
+        heartbeat = Heartbeat(
             node=self._node,
             reporter=book.reporter,
             incarnation=self._incarnation,
@@ -189,6 +190,7 @@ class Reporter:
             slots=book.reports(),
             usage=self._monitor.snapshot().usage,
         )
+        self._metrics.latest = heartbeat
         return {self._node: heartbeat.encode()}
 
     def _refusals(self) -> list[str]:

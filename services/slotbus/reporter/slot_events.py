@@ -1,4 +1,4 @@
-"""What goes into a machine's slot book, what it keeps, and what comes out."""
+"""The events that go into a slot book, the slots that it keeps, and the actions that come out."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -35,7 +35,7 @@ class LocalSlot:
     phase: Phase
     user: Name | None = None
     uid: Counter | None = None
-    exit_status: int | None = None
+    exit_status: Counter | None = None
     detail: str = ""
     is_listed: bool = True
     is_killed: bool = False

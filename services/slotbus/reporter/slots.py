@@ -44,7 +44,7 @@ _UNLISTED = "its job runs on this machine, and the pool has not said which cards
 
 
 @dataclass(frozen=True)
-class Patience:
+class SlotTimeouts:
     grace_s: float = 10.0
     """From SIGTERM to SIGKILL, when a lease ends under a job."""
     leftover_s: float = 2.0
@@ -57,13 +57,17 @@ class Patience:
 
 class SlotBook:
     def __init__(
-        self, reporter: str, patience: Patience, applied: int = 0, slots: Iterable[LocalSlot] = ()
+        self,
+        reporter: str,
+        timeouts: SlotTimeouts,
+        applied: int = 0,
+        slots: Iterable[LocalSlot] = (),
     ) -> None:
         self.reporter = reporter
         self.applied = applied
         self.slots = {key_of(slot.attachment): slot for slot in slots}
         self.asks: dict[str, Asked] = {}
-        self._patience = patience
+        self._timeouts = timeouts
 
     def handle(self, event: Event, now: float) -> list[Action]:
         actions = self._dispatch(event, now)
@@ -131,7 +135,7 @@ class SlotBook:
                 if slot.exit_status is None:
                     slot.exit_status = event.exit_status
                 slot.detail = slot.detail or event.detail
-                grace_s = min(self._patience.leftover_s, self._patience.grace_s)
+                grace_s = min(self._timeouts.leftover_s, self._timeouts.grace_s)
                 return self._stop(event.key, now + grace_s)
             case Emptied():
                 slot.detail = "" if slot.phase == "stuck" else slot.detail
@@ -152,7 +156,7 @@ class SlotBook:
             if key in event.survivors and key not in self.slots:
                 self.slots[key] = LocalSlot(attachment, "running")
             elif key not in self.slots:
-                deadline = now + self._patience.unclaimed_s
+                deadline = now + self._timeouts.unclaimed_s
                 self.slots[key] = LocalSlot(attachment, "unclaimed", deadline=deadline)
             actions += self._follow(key, attachment, now)
         if attachments.version > self.applied:
@@ -186,11 +190,11 @@ class SlotBook:
                 slot.phase = "rebooted"
                 slot.detail = "the machine restarted"
             elif slot.phase == "unclaimed":
-                slot.deadline = now + self._patience.unclaimed_s
+                slot.deadline = now + self._timeouts.unclaimed_s
             elif slot.phase == "launching":
                 slot.phase = "running"
             elif slot.phase != "running":
-                slot.deadline = now + self._patience.grace_s
+                slot.deadline = now + self._timeouts.grace_s
                 actions.append(Signal(key, "SIGKILL" if slot.is_killed else "SIGTERM"))
         for attachment in event.recovered:
             if known := self.slots.get(key := key_of(attachment)):
@@ -206,10 +210,10 @@ class SlotBook:
         if slot.phase == "unclaimed":
             slot.detail = "no process was found in the slot"
             return self._close(key)
-        slot.deadline = now + self._patience.stuck_s
+        slot.deadline = now + self._timeouts.stuck_s
         if slot.is_killed and slot.phase == "stopping":
             slot.phase = "stuck"
-            slot.detail = f"processes are still there {self._patience.stuck_s:g} s after SIGKILL"
+            slot.detail = f"processes are still there {self._timeouts.stuck_s:g} s after SIGKILL"
             return [Signal(key, "SIGKILL"), Settle(key)]
         slot.is_killed = True
         return [Signal(key, "SIGKILL")]
@@ -221,8 +225,8 @@ class SlotBook:
         slot.detail = why
         if slot.phase == "unclaimed":
             return self._close(key)
-        text = f"{why}; sending SIGTERM, and SIGKILL in {self._patience.grace_s:g} s"
-        return [Tell(key, text, ended=True), *self._stop(key, now + self._patience.grace_s)]
+        text = f"{why}; sending SIGTERM, and SIGKILL in {self._timeouts.grace_s:g} s"
+        return [Tell(key, text, ended=True), *self._stop(key, now + self._timeouts.grace_s)]
 
     def _stop(self, key: SlotKey, kill_at: float) -> list[Action]:
         slot = self.slots[key]

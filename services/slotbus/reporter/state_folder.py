@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field, ValidationError
 from slotbus.isolation import DeviceNumber, ProcessId, processes
 from slotbus.messages.codec import describe
 from slotbus.messages.fields import Counter
-from slotbus.reporter.identity import Identity
+from slotbus.reporter.identity import ReporterIdentity
 from slotbus.reporter.slot_events import LocalSlot
 from slotbus.runtime.errors import ConfigError
 from slotbus.runtime.logs import get_logger
@@ -54,7 +54,7 @@ class StoredSlot(BaseModel):
     denied: set[DeviceNumber] = set()
 
 
-class State(Identity):
+class State(ReporterIdentity):
     format: Literal[1] = 1
     cluster: str | None = None
     applied: Counter = 0
@@ -235,7 +235,7 @@ def _salvaged(raw: bytes) -> State | None:
     """The identity is at the file's start, so it outlasts a torn write or a bad slot."""
     with contextlib.suppress(ValueError):
         fields = pydantic_core.from_json(raw.partition(b"\0")[0], allow_partial=True)
-        return State(**dict(Identity.model_validate(fields)), is_whole=False)
+        return State(**dict(ReporterIdentity.model_validate(fields)), is_whole=False)
     return None
 
 

@@ -20,9 +20,9 @@ from slotbus.reporter import slot_events as ev
 from slotbus.reporter.device_access import DeviceAccess
 from slotbus.reporter.identity import SandboxLabel, parse_sandbox_name, sandbox_name
 from slotbus.reporter.job import SupervisedJob, verified_process
-from slotbus.reporter.recovery import cards_of, request_id_of
+from slotbus.reporter.recovery import cards_of, stand_in_attachment
 from slotbus.reporter.slot_events import SlotKey, key_of
-from slotbus.reporter.slots import Patience, SlotBook
+from slotbus.reporter.slots import SlotBook, SlotTimeouts
 from slotbus.reporter.socket_server import Caller
 from slotbus.reporter.state_folder import JobProcess, State, StateFolder, StoredSlot, to_json
 from slotbus.runtime.failures import Failures
@@ -40,17 +40,17 @@ class Supervisor:
         state: State,
         folder: StateFolder,
         isolator: Isolator,
-        patience: Patience,
+        timeouts: SlotTimeouts,
         failures: Failures,
         on_change: Callable[[], None],
     ) -> None:
         self.state = state
         slots = [entry.slot for entry in state.slots]
-        self.book = SlotBook(state.reporter, patience, state.applied, slots)
+        self.book = SlotBook(state.reporter, timeouts, state.applied, slots)
         self.outcomes: collections.Counter[str] = collections.Counter()
         self._folder = folder
         self._isolator = isolator
-        self._patience = patience
+        self._timeouts = timeouts
         self._failures = failures
         self._on_change = on_change
         self._access = DeviceAccess()
@@ -83,7 +83,7 @@ class Supervisor:
         """Why no new job can start here."""
         if self._is_stranded:
             return "this machine still runs jobs of another Kafka cluster's pool"
-        return self._folder.problem
+        return self._folder.problem or self._isolator.problem()
 
     def is_leased(self, pid: int) -> bool:
         """Called from the device monitor's thread. `poll` counts a sandbox that cannot be read."""
@@ -169,26 +169,13 @@ class Supervisor:
             self._on_change()
 
     def _recovered(self, sandbox: FoundSandbox, snapshot: MachineSnapshot) -> Attachment | None:
-        """A stand-in for a lost attachment. It holds every card until the pool says which."""
+        """Watch a sandbox that the state lacks, and give a stand-in for its attachment."""
         _, key = parse_sandbox_name(sandbox.name)
         if key in self._jobs:
             return None
         log.warning("found a job that the state folder lacks", token=key.token)
         self._add_job(key, sandbox.places)
-        return Attachment(
-            request_id=request_id_of(sandbox),
-            token=key.token,
-            slot=key.slot,
-            reporter=self.state.reporter,
-            held={
-                "node": self.state.node,
-                "profile": {},
-                "devices": [
-                    {"id": device.id, "index": device.index, "share": 1}
-                    for device in snapshot.inventory.devices
-                ],
-            },
-        )
+        return stand_in_attachment(sandbox, self.state.node, snapshot.inventory)
 
     def _has_survived(self, key: SlotKey) -> bool:
         """Whether a slot that is new to the book has processes. If that is not known, it has."""
@@ -310,7 +297,7 @@ class Supervisor:
             self._dismiss(job, member, leave.exit_status or 0)
             if member.is_main and slot.phase == "stopping":
                 self._leaving[job.key] = caller
-                wait_s = self._patience.grace_s + self._patience.stuck_s + _SETTLING_MARGIN_S
+                wait_s = self._timeouts.grace_s + self._timeouts.stuck_s + _SETTLING_MARGIN_S
         caller.send(local.Left(wait_s=wait_s))
 
     def _dismiss(self, job: SupervisedJob, member: JobProcess, exit_status: int | None) -> None:

@@ -1,4 +1,7 @@
-"""A reporter's side of Kafka: heartbeats out, attachments in."""
+"""A reporter's side of Kafka: heartbeats out, attachments in.
+
+Both are retried through any outage. A record that cannot be read is logged and skipped.
+"""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable, Collection, Mapping

@@ -1,7 +1,10 @@
-"""Heartbeats and assignments, checked and cut down to what a row needs."""
+"""Checks heartbeats and assignments, and cuts them down to what a row needs.
+
+What would not fit in a row raises MessageError here, before any state has changed.
+"""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from slotbus.messages import Assignment, Heartbeat, MessageError, NodeRow, limits, pack, unpack
@@ -68,14 +71,13 @@ class HeartbeatPart:
         if (inventory := source.inventory.with_logical_gpus()) is not source.inventory:
             source = source.model_copy(update={"inventory": inventory})
         packed = pack(source.model_dump(include=_SHOWN, exclude_defaults=True))
-        whose = (source.reporter, source.incarnation)
-        return cls(*whose, source.seq, time_ms, total, packed, _packed_usage(source))
+        usage = _packed_usage(source)
+        return cls(source.reporter, source.incarnation, source.seq, time_ms, total, packed, usage)
 
     def with_usage(self, beat: RawHeartbeat, time_ms: int) -> "HeartbeatPart":
         """For a heartbeat that has the content of this one."""
         usage = _packed_usage(Usage.from_wire(beat.body))
-        whose = (self.reporter, self.incarnation)
-        return HeartbeatPart(*whose, beat.seq, time_ms, self.total, self.packed, usage)
+        return replace(self, seq=beat.seq, time_ms=time_ms, usage=usage)
 
     def is_newer_than(self, other: "HeartbeatPart") -> bool:
         if self.incarnation == other.incarnation:

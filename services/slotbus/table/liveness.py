@@ -1,4 +1,4 @@
-"""Who has gone quiet, by the broker's append times in one partition of `heartbeats`."""
+"""Tells which nodes are silent, only by the broker's append times in one `heartbeats` partition."""
 
 from collections import OrderedDict
 

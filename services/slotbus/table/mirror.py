@@ -1,7 +1,4 @@
-"""`slot-table` as Kafka holds it: the last record of each key, undecoded, by partition.
-
-A worker follows every partition, so that it can take one over quickly.
-"""
+"""Reads `slot-table` back from its start, so that a worker sees what Kafka really holds."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""Records on their way to Kafka, so that the agent never waits for a write."""
+"""Queues records for Kafka and retries them, so that the agent never waits for a write."""
 
 import asyncio
 import functools

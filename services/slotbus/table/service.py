@@ -89,7 +89,7 @@ async def _first_failure(
 
 
 async def _stop(app: faust.App, starting: asyncio.Future[None], worker: Worker) -> bool:
-    """Whether the app stopped in time. Either way it has no more say."""
+    """Whether the app stopped in time. If not, it is cut off from Kafka and the worker."""
     stopping = asyncio.ensure_future(app.stop())
     flushing = asyncio.ensure_future(worker.flush())
     await asyncio.wait([stopping, flushing], timeout=_STOP_S)

@@ -1,4 +1,4 @@
-"""What is free on a node, and the sums over live nodes."""
+"""What is free on a node, which is never negative, and running sums over the live nodes."""
 
 import contextlib
 import functools

@@ -1,4 +1,7 @@
-"""`local=True`: the calling process itself in a slot of this machine."""
+"""`local=True`: puts the calling process itself in a slot of this machine.
+
+The process must be out of the slot before its lease is released, or the reporter kills it.
+"""
 
 import asyncio
 import logging
@@ -13,18 +16,18 @@ from slotbus.client.local import LocalReporter, RefusedError, SlotHandle, TakenE
 from slotbus.client.terms import Terms
 
 # A process is in one slot at most. By pid, because a forked child is a process of its own.
-_vacancies: dict[int, threading.Lock] = {}
+_slot_locks: dict[int, threading.Lock] = {}
 
 log = logging.getLogger("slotbus.client")
 
 
-async def move_in(
+async def acquire_local(
     prefix: str, terms: Terms, acquire: Callable[[Terms], Awaitable[AsyncLease]]
 ) -> AsyncLease:
     if terms.get("count") not in (None, 1):
         raise InvalidError("local=True puts this process in one slot, so count must be 1")
-    vacancy = _vacancies.setdefault(os.getpid(), threading.Lock())
-    if not vacancy.acquire(blocking=False):
+    slot_lock = _slot_locks.setdefault(os.getpid(), threading.Lock())
+    if not slot_lock.acquire(blocking=False):
         raise InvalidError("this process has a local lease already; release that first")
     lease = None
     try:
@@ -44,13 +47,13 @@ async def move_in(
             await attached.leave()
             raise TakenError(lease.request_id)
     except BaseException:
-        vacancy.release()
+        slot_lock.release()
         if lease:
             lease._renewer.release()
         raise
     if caveat := reporter.welcome.caveat:
         log.warning("not confined: only environment variables hide other GPUs, as %s", caveat)
-    lease._renewer.resident = Residence(lease.request_id, attached, vacancy)
+    lease._renewer.attachment = SelfAttachment(lease.request_id, attached, slot_lock)
     return lease
 
 
@@ -62,18 +65,18 @@ def _refuse_if_too_late() -> None:
         )
 
 
-class Residence:
+class SelfAttachment:
     """The process is in the slot, with the slot's variables."""
 
-    def __init__(self, request_id: str, attached: SlotHandle, vacancy: threading.Lock) -> None:
+    def __init__(self, request_id: str, attached: SlotHandle, slot_lock: threading.Lock) -> None:
         self.env = attached.env
         self._request_id = request_id
         self._attached = attached
-        self._vacancy = vacancy
+        self._slot_lock = slot_lock
         self._before = {name: os.environ.get(name) for name in self.env}
         os.environ.update(self.env)
 
-    def move_out(self) -> "asyncio.Task[bool]":
+    def detach(self) -> "asyncio.Task[bool]":
         for name, value in self._before.items():
             if value is None:
                 os.environ.pop(name, None)
@@ -96,5 +99,5 @@ class Residence:
         except RefusedError as error:
             log.warning("lease %s stays until this process exits: %s", self._request_id, error)
             return False
-        self._vacancy.release()
+        self._slot_lock.release()
         return True
