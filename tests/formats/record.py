@@ -25,22 +25,28 @@ def fill(pool):
     machine = inventory("n1", gpu=8, model="A10", card_memory=24 << 30, attributes={"rack": "r1"})
     machine["total"]["ports"] = 2
     machine["pools"] = [{"resource": "ports", "ranges": [[7000, 7001]]}]
-    node = pool.add_node("n1", machine)
+    node = pool.add_node("before", machine, reporter="reporter-n1")
     gone = pool.add_node("gone", gpu=1)
     gone.stop(leaving=True)
     wait_for(lambda: wire.command("forget", node="gone")["type"] == "done", "it to be forgotten")
     wire.command("configure", settings={"preemption_grace_s": 45})
     wire.command("quota", tenant="vision", limit={"gpu": 6}, weight=2.0, max_priority=5)
-    wire.command("drain", node="n1")
+
+    def ask_for_whole():
+        return wire.request({"gpu": 2, "ports": 1}, "whole", tenant="vision", secret="s", **DECADE)
+
+    whole = ask_for_whole()
+    node.stop(leaving=True)
+    node = pool.add_node("n1", machine | {"former_names": ["before"]})
+    assert ask_for_whole()["slots"][0]["node"] == "n1"
+    wire.command("drain", node="n1", grace_s=3e8)
     wire.command("uncordon", node="n1")
     wire.command("cordon", node="n1", device="7", reason="hot")
-
-    whole = wire.request({"gpu": 2, "ports": 1}, "whole", tenant="vision", secret="s", **DECADE)
     wire.ask({"type": "renew", "request_id": "whole", "token": whole["token"], "secret": "s"})
     wire.request({"cpu": "0.5"}, "share", gpu_memory="5g", constraints=["rack=r1"], **DECADE)
     wire.command("revoke", target="share", reason="move it", grace_s=3e8)
     wire.release(wire.request({"gpu": 1}, "released"))
-    wire.request({"gpu": 8}, "queued", priority=-1, **DECADE)
+    wire.request({"gpu": 8}, "queued", priority=-1, lapse_s=3e8, **DECADE)
     wire.request({"gpu": 9}, "rejected", wait_s=0)
     wire.request({"gpu": 1}, "dry-run", dry_run=True)
     wire.request({"gpu": -1}, "invalid")

@@ -38,6 +38,12 @@ def test_every_kind_of_message_is_recorded_and_reads():
             TypeAdapter(models[message["type"]]).validate_python(message)
 
 
+def test_the_newest_recording_has_renames_reprieves_and_lapses():
+    decisions = [d for batch in messages(VERSIONS[-1], "ledger") for d in batch["decisions"]]
+    assert {"rename", "reprieve"} <= {decision["op"] for decision in decisions}
+    assert any("lapse_s" in decision for decision in decisions)
+
+
 @each_version
 @pytest.mark.parametrize("snapshots", [["snapshots"], []], ids=["snapshot", "ledger alone"])
 def test_an_allocator_gives_the_answers_that_were_given(pool, folder, snapshots):
@@ -48,7 +54,7 @@ def test_an_allocator_gives_the_answers_that_were_given(pool, folder, snapshots)
     truth = {answer["request_id"]: answer for answer in sorted(answers, key=lambda a: a["seq"])}
     asked = [m for m in messages(folder, "requests") if m["type"] == "request"]
     repeats = [request for request in asked if request["request_id"] in truth]
-    assert len(repeats) == 8
+    assert len({request["request_id"] for request in repeats}) == 8
     for request in repeats:
         then = truth[request["request_id"]]
         now = pool.wire.ask(request | {"nonce": "again"})
