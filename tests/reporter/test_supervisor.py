@@ -14,6 +14,7 @@ from slotbus.messages.credentials import hash_secret
 from slotbus.reporter import job as job_module
 from slotbus.reporter.device_access import DeviceAccess
 from slotbus.reporter.job import SupervisedJob
+from slotbus.reporter.slots import SlotBook
 from tests.isolation.machine import NOBODY, needs_root
 from tests.reporter.host import CARDS, Connection, Host, snapshot_of
 
@@ -223,6 +224,22 @@ def test_an_error_in_restoring_a_job_keeps_it_booked_and_is_tried_again(host, mo
         assert reporter.failures("restoring a job") == 1
         assert reporter.states()[bad.token] != "exited"
     reporter.poll_until(bad, "exited")
+
+
+def test_an_error_in_one_attachment_lets_the_rest_of_the_listing_through(host, monkeypatch):
+    reporter = host.start()
+    bad = reporter.run("GPU-aa")
+    real = SlotBook._follow
+
+    def follow(book, key, attachment, now):
+        if key.token == bad.token:
+            raise RuntimeError("planted")
+        return real(book, key, attachment, now)
+
+    monkeypatch.setattr(SlotBook, "_follow", follow)
+    good = reporter.run("GPU-bb", beside=[bad])
+    assert reporter.states() == {bad.token: "running", good.token: "running"}
+    assert reporter.failures("updating a slot") == 1
 
 
 def test_an_error_in_a_call_is_answered_and_leaves_the_job_alone(host, monkeypatch):

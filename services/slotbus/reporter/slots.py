@@ -11,7 +11,8 @@ node name, or found with no record, lives on with its cards quarantined until a 
 """
 
 import hmac
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 from slotbus.messages import Attachment, Attachments, SlotReport
@@ -62,7 +63,10 @@ class SlotBook:
         timeouts: SlotTimeouts,
         applied: int = 0,
         slots: Iterable[LocalSlot] = (),
+        contained: Callable[[SlotKey], AbstractContextManager[object]] = nullcontext,
     ) -> None:
+        """`contained` surrounds the work on one slot, so that its error need not stop the rest."""
+        self._contained = contained
         self.reporter = reporter
         self.applied = applied
         self.slots = {key_of(slot.attachment): slot for slot in slots}
@@ -121,7 +125,7 @@ class SlotBook:
             case Restarted():
                 return self._on_restarted(event, now)
             case TimePassed():
-                return [a for key in self.slots for a in self._on_deadline(key, now)]
+                return self._on_time_passed(now)
             case _ if event.key in self.slots and not self.slots[event.key].is_final:
                 return self._on_process_event(event, now)
         return []
@@ -158,14 +162,16 @@ class SlotBook:
             elif key not in self.slots:
                 deadline = now + self._timeouts.unclaimed_s
                 self.slots[key] = LocalSlot(attachment, "unclaimed", deadline=deadline)
-            actions += self._follow(key, attachment, now)
+            with self._contained(key):
+                actions += self._follow(key, attachment, now)
         if attachments.version > self.applied:
             for key in [key for key in self.slots if key not in mine]:
                 slot = self.slots[key]
                 slot.is_listed = False
                 # After a rename, a listing for the new name may precede the move of the slots.
                 if not slot.is_recovered and slot.attachment.held["node"] == attachments.node:
-                    actions += self._end(key, _DISOWNED, now)
+                    with self._contained(key):
+                        actions += self._end(key, _DISOWNED, now)
         self.applied = attachments.version
         return actions
 
@@ -201,6 +207,13 @@ class SlotBook:
                 self.slots[key] = replace(known, phase="running", detail="", deadline=None)
             else:
                 self.slots[key] = LocalSlot(attachment, "running", is_recovered=True)
+        return actions
+
+    def _on_time_passed(self, now: float) -> list[Action]:
+        actions: list[Action] = []
+        for key in self.slots:
+            with self._contained(key):
+                actions += self._on_deadline(key, now)
         return actions
 
     def _on_deadline(self, key: SlotKey, now: float) -> list[Action]:

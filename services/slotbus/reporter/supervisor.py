@@ -7,6 +7,7 @@ until its sandbox is seen to be empty.
 
 import collections
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -46,7 +47,8 @@ class Supervisor:
     ) -> None:
         self.state = state
         slots = [entry.slot for entry in state.slots]
-        self.book = SlotBook(state.reporter, timeouts, state.applied, slots)
+        contained = functools.partial(self._contained, "updating a slot")
+        self.book = SlotBook(state.reporter, timeouts, state.applied, slots, contained)
         self.outcomes: collections.Counter[str] = collections.Counter()
         self._folder = folder
         self._isolator = isolator
