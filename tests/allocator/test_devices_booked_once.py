@@ -2,7 +2,7 @@
 
 import pytest
 
-from slotbus.core import node_messages
+from slotbus.allocator import node_messages
 from slotbus.messages import Inventory, SlotReport
 from slotbus.messages.inventory import is_hardware_id
 from tests.queueing.virtual import VirtualPool

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from slotbus.bus.slot_table import Backlog
+from slotbus.core.faults import Faults
 from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger.mirror import observe
 from slotbus.ledger.rows import RowDecoder
@@ -36,7 +37,7 @@ def fleet_after(records, *, with_short_cut):
     state.fleet.node("a").cordons[None] = "so that it outlasts the removal of its row"
     decode = RowDecoder(state.fleet).decode if with_short_cut else decode_table_record
     for record in records:
-        observe(state, table_event(record.key, record.value, decode))
+        observe(state, table_event(record.key, record.value, decode), Faults())
     return {name: (node.machine, node.status) for name, node in state.fleet.nodes.items()}
 
 
@@ -56,7 +57,7 @@ def test_neither_short_cut_changes_the_fleet():
 def test_an_inventory_is_validated_whenever_it_is_new():
     state = PoolState()
     decoder = RowDecoder(state.fleet)
-    observe(state, decoder.decode(row("a", 1).value))
+    observe(state, decoder.decode(row("a", 1).value), Faults())
 
     assert type(decoder.decode(row("a", 2).value)) is RowUpdate
     assert type(decoder.decode(row("a", 3, gpu=2).value)) is NodeRow

@@ -2,7 +2,7 @@
 
 import itertools
 
-from slotbus.core.placement.fit import fit
+from slotbus.core.placement.diagnosis import diagnose
 from slotbus.core.state.terms import terms_of
 from slotbus.messages import Inventory, PoolSettings, Release, Request
 from slotbus.messages.commands import Configure, Cordon, Uncordon
@@ -52,13 +52,14 @@ class Fleet:
         """The lease, or None if it is refused."""
         request_id = f"r{next(self._numbers)}"
         self.core.on_message(request(profile, request_id, **fields))
+        assert not self.core.faults.caught
         return self.state.leases.get(request_id)
 
     def release(self, lease):
         self.core.on_message(Release(request_id=lease.id, token=lease.token))
 
     def fit(self, node, profile, **fields):
-        return fit(self.state.fleet.nodes[node], shape(profile, **fields), self.state.settings)
+        return diagnose(self.state.fleet.nodes[node], shape(profile, **fields), self.state.settings)
 
     def report(self, name, inventory):
         self.inventories[name] = Inventory.model_validate(inventory)

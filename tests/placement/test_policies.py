@@ -5,11 +5,14 @@ import random
 
 import pytest
 
+from slotbus.core.budget import Budget, Task
+from slotbus.core.faults import Faults
 from slotbus.core.placement import policies
-from slotbus.core.placement.placer import Placer
 from slotbus.core.placement.policies import policy_names, register_policy
 from slotbus.core.placement.policy import Policy
-from slotbus.core.placement.waste_model import Hunger
+from slotbus.core.placement.waste_model import StrandedCapacity
+from slotbus.core.queueing.context import SchedulingContext
+from slotbus.core.state.changes import NodeChange
 from slotbus.resources import UNIT
 from tests.placement.fleets import Fleet, indexes, machine, nodes_of, plain, shape
 from tests.support import run_slotbus
@@ -99,29 +102,32 @@ def test_fgd_avoids_the_fragment_that_best_fit_leaves():
     assert card_chosen("fgd") == [1]
 
 
-def test_hunger_is_the_mean_shortfall_beyond_what_is_ignored():
+def test_stranded_capacity_is_the_mean_shortfall_beyond_what_is_ignored():
     chance = random.Random(0)
     appetites = [(chance.choice([0, 2, chance.uniform(1, 20)]), 0.05) for _ in range(20)]
-    hunger = Hunger(appetites, ignored=0.1, weight=0.5)
+    stranded = StrandedCapacity(appetites, ignored=0.1, weight=0.5)
 
     for cpu in range(50):
         shortfall = sum(part * max(0, 1 - cpu / 2 / need) for need, part in appetites if need)
-        assert hunger(2 * UNIT, cpu * UNIT) == pytest.approx(max(0, shortfall - 0.1))
+        assert stranded(2 * UNIT, cpu * UNIT) == pytest.approx(max(0, shortfall - 0.1))
 
 
 @pytest.mark.parametrize("policy", policy_names())
 @pytest.mark.parametrize("gang", [{}, {"count": 2}, {"count": 2, "pack_by": "node"}])
-def test_avoiding_nodes_or_naming_them_changes_only_that_answer(policy, gang):
+def test_a_search_among_some_nodes_changes_only_that_answer(policy, gang):
     fleet = Fleet({name: plain(2) for name in "abc"}, policy=policy)
-    placer, wanted = Placer(fleet.state), shape({"gpu": 1}, **gang)
-    a, b, c = fleet.state.fleet.nodes.values()
+    context = SchedulingContext(fleet.state, Budget(), Faults())
+    for node in fleet.state.fleet.nodes.values():
+        context.nodes.update(node, NodeChange.RESHAPED)
 
-    assert placer.place(wanted, avoid={a})[0].node == "b"
-    assert placer.place(wanted, avoid={a, b, c}) is None
-    assert placer.place(wanted, among=[b, c], avoid={b})[0].node == "c"
-    assert placer.place(wanted, among=[]) is None
-    assert placer.place(wanted)[0].node == "a"
-    assert not a.used
+    def first_node(among):
+        mask = None if among is None else context.nodes.mask_of(among)
+        search = Task(context.placer.place(shape({"gpu": 1}, **gang), mask))
+        assert search.advance(context.budget)
+        return search.result and search.result[0].node
+
+    assert [first_node(among) for among in ("bc", "", "c", None)] == ["b", None, "c", "a"]
+    assert not fleet.state.fleet.nodes["a"].used
 
 
 def test_the_one_place_that_fits_is_found_behind_many_that_only_seem_to():

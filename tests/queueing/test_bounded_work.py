@@ -1,23 +1,154 @@
-"""The largest valid requests must not hold the leader up. Work is counted, not timed."""
+"""No request holds the leader up. Work is counted in function calls, which no budget can hide."""
 
 import cProfile
 
-from slotbus.core.placement.matcher import match
-from slotbus.core.queueing.admission import Admission
-from slotbus.core.queueing.outlook import Outlook
+import pytest
+
+from benchmarks.turns import operations
+from benchmarks.turns.leader import TimedLeader
+from benchmarks.turns.scenarios import FOR_EVER, NOW, Scenario
+from slotbus.core.budget import TURN
+from slotbus.messages import SlotReport
 from tests.queueing.virtual import VirtualPool, gpu_nodes
 
+# A microsecond of the budget buys two or three calls, and one step may go past a turn's end.
+MOST_CALLS_IN_A_TURN = 10 * TURN
 
-def calls_of(function, action):
+
+def calls_of(action):
     profiler = cProfile.Profile(builtins=False, subcalls=False)
     profiler.runcall(action)
-    return sum(each.callcount for each in profiler.getstats() if each.code is function.__code__)
+    return sum(each.callcount for each in profiler.getstats())
+
+
+def settled_leader(scenario):
+    leader = TimedLeader(scenario.state(), NOW)
+    leader.settle()
+    return leader
+
+
+def turns_until(leader, is_done):
+    calls = []
+    while not is_done():
+        calls.append(calls_of(leader.turn))
+        assert len(calls) < 2000
+    return calls
+
+
+def warned(leader):
+    return sum(lease.eviction is not None for lease in leader.state.leases.values())
+
+
+def test_a_bystander_is_granted_before_250_preempting_requests_have_their_victims():
+    scenario = Scenario(100, quotas="none", shapes=0.01)
+    leader = settled_leader(scenario)
+    for number in range(250):
+        operations.preempt(leader, scenario, number)
+    operations.grant(leader, scenario, 0)
+
+    calls = turns_until(leader, lambda: "fits0" in leader.state.leases)
+    assert warned(leader) < 250
+    calls += turns_until(leader, lambda: warned(leader) == 250)
+    assert max(calls) < MOST_CALLS_IN_A_TURN
+
+
+def test_others_are_served_while_a_long_search_goes_on():
+    scenario = Scenario(400, held="shares", quotas="none", shapes=0.001, preemptible=0)
+    leader = settled_leader(scenario)
+    for number in range(100):
+        operations.hopeless_everywhere(leader, scenario, number)
+    operations.renew(leader, scenario, 1)
+    operations.release(leader, scenario, 2)
+    operations.grant(leader, scenario, 0)
+
+    calls = turns_until(leader, lambda: "fits0" in leader.state.leases)
+
+    assert [leader.answers[held][0]["type"] for held in ("held7", "held14")] == ["renewed", "ended"]
+    assert leader.answers["hopeless99"][0]["reason"] == "searching"
+    assert leader.turn() and leader.now - NOW < 2
+    assert max(calls) < MOST_CALLS_IN_A_TURN
+
+
+@pytest.mark.parametrize(("index", "outcome"), [(8, "granted"), (7, "rejected")])
+def test_a_search_too_long_for_a_dry_run_is_finished_for_a_request_that_will_not_wait(
+    index, outcome
+):
+    leader = settled_leader(Scenario(64, idle=1, ailing=0, shapes=0.001, quotas="none"))
+    asked = {"profile": {"gpu": 0.5}, "count": 1000, "constraints": [f"gpu.index<{index}"]}
+    leader.send("request", "dry", **asked, dry_run=True)
+    leader.send("request", "large", **asked, wait_s=0, ttl_s=FOR_EVER)
+
+    while len(leader.answers.get("large", ())) < 2:
+        leader.turn()
+        leader.now += 0.01
+
+    assert [answer["type"] for answer in leader.answers["large"]] == ["queued", outcome]
+    assert leader.answers["large"][0]["reason"] == "searching"
+    dry = leader.answers["dry"][0]
+    assert (dry["fits"], dry["reason"]) == (False, "unfinished")
+
+
+def test_a_takeover_does_not_try_each_shape_that_waits_for_another_model():
+    def work_beyond_indexing(shapes):
+        leader = TimedLeader(Scenario(200, shapes=shapes, quotas="none").state(), NOW)
+        while not leader.leader.core.scheduler.catch_up():
+            leader.leader.core.budget.begin_turn()
+        return calls_of(leader.settle)
+
+    assert work_beyond_indexing(1.0) < 2 * work_beyond_indexing(0.1)
+
+
+@pytest.mark.parametrize(
+    "operation",
+    [
+        operations.grant,
+        operations.queue,
+        operations.release,
+        operations.packed_shares,
+        operations.cordon,
+        operations.preempt,
+        operations.preempt_for_gang,
+    ],
+)
+def test_an_operation_costs_no_more_in_a_pool_with_five_times_the_nodes_queue_and_tenants(
+    pools, operation
+):
+    def calls(scenario, leader):
+        for number in range(10):
+            operation(leader, scenario, number)
+            yield calls_of(leader.settle)
+
+    small, large = (sorted(calls(*pool))[5] for pool in pools)
+
+    assert large < 2 * small
+
+
+@pytest.fixture(scope="module")
+def pools():
+    return [(scenario, settled_leader(scenario)) for scenario in (Scenario(300), Scenario(1500))]
+
+
+def test_a_row_costs_in_proportion_to_its_slots():
+    def calls_for_a_row(count):
+        pool = VirtualPool(gpu_nodes(1, gpu=0, cpu=2000))
+        slots = [
+            SlotReport(
+                request_id=name, state="starting", token=pool.state.leases[name].token, slot=0
+            )
+            for name in pool.fill("job", count, profile={"cpu": 1})
+        ]
+        pool.report("n0", slots=slots)
+        running = [slot.model_copy(update={"state": "running"}) for slot in slots]
+        return calls_of(lambda: pool.report("n0", slots=running, applied=pool.state.seq))
+
+    assert calls_for_a_row(2000) < 11 * calls_for_a_row(200)
 
 
 def test_victims_for_a_large_gang_are_found_without_placing_it_once_for_each():
     pool = VirtualPool(gpu_nodes(32))
     pool.fill("low", 256, preemptible=True)
-    assert calls_of(match, lambda: pool.request("gang", 1, count=250, priority=1)) < 40 * 250
+
+    assert calls_of(lambda: pool.request("gang", 1, count=250, priority=1)) < 3000 * 250
     assert len(pool.warned()) == 250
 
 
@@ -27,44 +158,6 @@ def test_room_is_reserved_for_a_large_gang_without_placing_it_once_for_each_leas
     pool.request("gang", profile={"cpu": 1}, count=250)
     pool.request("small", profile={"cpu": 1})
     pool.advance(20)
-    assert calls_of(match, lambda: pool.release("held0")) < 20 * 250
+
+    assert calls_of(lambda: pool.release("held0")) < 500 * 250
     assert not pool.holds("small")
-
-
-def test_a_packed_gang_is_not_tried_in_groups_that_are_too_small():
-    pool = VirtualPool(gpu_nodes(20, cpu=96))
-    asked = {"profile": {"cpu": 0.1}, "count": 1024, "pack_by": "node"}
-    assert calls_of(match, lambda: pool.dry_run(**asked)) < 100
-    assert pool.answers["dry"][-1]["reason"] == "impossible"
-
-
-def test_a_new_leader_does_not_try_each_waiting_shape_in_a_full_pool():
-    pool = VirtualPool(gpu_nodes(1))
-    pool.request("held", 8)
-    for number in range(300):
-        pool.request(f"w{number}", profile={"gpu": 1, "memory": 1000 + number})
-    assert calls_of(Admission.admit, pool.fail_over) < 10
-    pool.release("held")
-    assert len(pool.state.leases) == 8
-
-
-def test_shapes_that_wait_for_one_absent_model_are_not_each_judged_when_a_node_changes():
-    pool = VirtualPool(gpu_nodes(2))
-    for number in range(100):
-        pool.request(f"w{number}", profile={"memory": 1 + number}, constraints=["gpu.model=H100"])
-    pool.request("first", 1)
-    pool.advance(10)
-    pool.release("first")
-    pool.command("cordon", node="n1")
-    assert calls_of(Outlook.__init__, lambda: pool.request("second", 1)) < 5
-    assert pool.holds("second")
-
-
-def test_many_preemptions_are_spread_over_several_turns():
-    pool = VirtualPool(gpu_nodes(4), queue_order="fifo")
-    pool.fill("low", 32, preemptible=True)
-    pool.fill("high", 32, priority=1)
-    pool.core.operations.change_settings({"queue_order": "fair"})
-    assert not pool.core.settle() and 0 < len(pool.warned()) < 32
-    pool.settle()
-    assert len(pool.warned()) == 32

@@ -5,9 +5,11 @@ from collections import Counter
 
 import pytest
 
-from slotbus.core.placement.fit import Miss, fit
+from slotbus.core.budget import Budget, Task
+from slotbus.core.faults import Faults
+from slotbus.core.placement.diagnosis import Miss, diagnose
 from slotbus.core.placement.gangs import fit_gang
-from slotbus.core.queueing.scheduler import Start
+from slotbus.core.placement.trials import Trials
 from slotbus.messages import Explanation, Inventory
 from tests.queueing.virtual import VirtualPool
 from tests.support import inventory
@@ -75,12 +77,12 @@ def check_waiting(pool, waiting):
     assert sum(why.nodes.values()) == len(nodes)
     if why.reason in ("reserved", "over_quota"):
         return
-    assert (
-        fit_gang([node for node in nodes if not node.unschedulable], shape, state.settings) is None
-    )
+    trials = Trials(state, Budget(), Faults())
+    search = Task(fit_gang(trials, [node for node in nodes if not node.unschedulable], shape))
+    assert search.advance(trials.budget) and search.result is None
     causes = Counter()
     for node in nodes:
-        outcome = fit(node, shape, state.settings)
+        outcome = diagnose(node, shape, state.settings)
         cause = outcome.cause if isinstance(outcome, Miss) else "fits"
         causes[cause if cause in ("constraint", "too_small") else node.unschedulable or cause] += 1
     assert why.nodes == causes
@@ -100,4 +102,6 @@ def test_nothing_waits_that_could_start_and_every_answer_is_the_matchers(seed):
         for waiting in pool.state.queue if step % 5 == 0 else ():
             check_waiting(pool, waiting)
         if step % 10 == 0 and not pool.warned():
-            assert not isinstance(pool.successor().scheduler.next_move(pool.wall), Start)
+            successor = pool.successor()
+            successor.settle()
+            assert "grant" not in [decision["op"] for decision in successor.applier.decisions]

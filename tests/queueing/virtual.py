@@ -28,6 +28,8 @@ def gpu_nodes(count, gpu=8, **fields):
 
 
 class VirtualPool:
+    expects_faults = False
+
     def __init__(self, nodes, **settings):
         self.wall, self.rows, self.answers = 0.0, {}, {}
         self._numbers = itertools.count(1)
@@ -93,24 +95,25 @@ class VirtualPool:
             times = (until, *due, self.core.scheduler.next_wake())
             self.wall = max(self.wall, min(time for time in times if time is not None))
             self.core.on_time(Clock(self.wall, self.wall))
-            self.core.expire(self.wall, 10**6)
+            self.core.expire(self.wall)
             self.settle()
 
     def settle(self):
-        assert self.core.settle(100_000)
+        assert self.core.settle()
         for _, answer in self.core.applier.answers:
             self.answers.setdefault(answer["request_id"], []).append(answer)
         self.core.applier.answers.clear()
+        if self.core.faults.caught and not self.expects_faults:
+            raise self.core.faults.caught.popleft().error
 
     def successor(self):
         """A new leader that has only a snapshot and the slot table."""
         state = PoolState()
         for decision in records.capture(self.state):
             state.apply(decision)
-        core = self._lead(state)
         for row in self.rows.values():
             state.fleet.observe(row)
-        return core
+        return self._lead(state)
 
     def fail_over(self):
         self.core = self.successor()

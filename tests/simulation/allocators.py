@@ -2,7 +2,7 @@
 
 import functools
 
-from slotbus.allocator.leader import INPUTS
+from slotbus.allocator.leader_state import INPUTS
 from slotbus.allocator.replica import DeposedError, Replica, ReplicaConfig
 from slotbus.bus import OffsetGoneError
 from slotbus.core.state.pool_state import PoolState
@@ -81,7 +81,7 @@ class SimulatedAllocator(SimulatedProcess):
             yield from self._catch_up()
             if is_impatient and replica.chain.tip is tip:
                 self.say("campaigns")
-                yield from self._append(replica.bid(self.now, heard_of))
+                yield from self._append(replica.campaign(self.now, heard_of))
             else:
                 yield _TICK_S
 

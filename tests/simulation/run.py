@@ -5,8 +5,8 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from slotbus.allocator import drafts
+from slotbus.allocator.node_messages import are_attachments_behind, is_assignment_behind
 from slotbus.audit import Evidence, Slack, Span, check
-from slotbus.core.node_messages import are_attachments_behind, is_assignment_behind
 from slotbus.ledger import snapshot
 from slotbus.ledger.table_feed import table_event
 from slotbus.messages import NodeRow, topics

@@ -35,7 +35,7 @@ def believe_any_acknowledgement(monkeypatch):
 
 
 def repeat_no_answers_after_a_takeover(monkeypatch):
-    monkeypatch.setattr(Core, "announce_again", lambda *_: None)
+    monkeypatch.setattr(Core, "announce_again", lambda *_: iter(()))
 
 
 def expire_without_reading_renewals(monkeypatch):

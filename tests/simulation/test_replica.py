@@ -28,11 +28,11 @@ class Ledger:
             replica.on_ledger(offset, time_ms, raw, 0)
         return replica
 
-    def bid(self, replica, sent_at, appended_at, heard_at):
-        self.append(replica, replica.bid(sent_at, (0, "")), appended_at, heard_at)
+    def campaign(self, replica, sent_at, appended_at, heard_at):
+        self.append(replica, replica.campaign(sent_at, (0, "")), appended_at, heard_at)
 
     def take_over(self, bid_at):
-        self.bid(replica := self.standby(), bid_at, bid_at, bid_at)
+        self.campaign(replica := self.standby(), bid_at, bid_at, bid_at)
         return replica
 
     def append(self, replica, raw, at, heard_at=None):
@@ -67,7 +67,7 @@ def test_a_bid_that_takes_minutes_does_not_move_the_leaders_clock(slow_bids):
     replica = ledger.standby()
     for times in [*slow_bids, (300, 300.1, 300.2)]:
         assert replica.leader is None and replica.is_impatient(times[0])
-        ledger.bid(replica, *times)
+        ledger.campaign(replica, *times)
     ask(replica, "job")
     ledger.run(replica, 300.5)
     assert replica.state.queue.get("job").at - EPOCH_S == pytest.approx(300.5, abs=0.1)
@@ -77,7 +77,7 @@ def test_a_broker_that_is_always_slow_still_gets_a_leader():
     ledger = Ledger()
     replica = ledger.standby()
     for sent_at in (0, 2, 4, 6):
-        ledger.bid(replica, sent_at, sent_at + 1.9, sent_at + 2)
+        ledger.campaign(replica, sent_at, sent_at + 1.9, sent_at + 2)
     assert replica.leader is not None
     assert replica.clock(8).wall - EPOCH_S == pytest.approx(8, abs=0.2)
 

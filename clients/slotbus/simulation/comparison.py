@@ -57,7 +57,8 @@ def compare(
     summaries = []
     with progress_bar(len(pools) * sum(len(order) for _, order in trials.values())) as advance:
         for settings in pools:
-            runs, curves = [], []
+            runs = []
+            curves = []
             for seed, trial in trials.items():
                 last = fill(*trial, settings, advance)
                 curves.append(last.curve())

@@ -34,8 +34,12 @@ class _Replay:
         settings: PoolSettings,
         on_done: Callable[[], object],
     ) -> None:
-        self._core, self._jobs, self._on_done = virtual_pool(nodes, settings), jobs, on_done
-        self._now, self._asked, self._preemptions = 0.0, 0, 0
+        self._core = virtual_pool(nodes, settings)
+        self._jobs = jobs
+        self._on_done = on_done
+        self._now = 0.0
+        self._asked = 0
+        self._preemptions = 0
         self._job_of: dict[str, int] = {}  # by the id of a live request
         self._started: dict[str, float] = {}
         self._departures: list[tuple[float, int, str]] = []
@@ -44,7 +48,8 @@ class _Replay:
         self._to_ask: list[int] = []
 
     def run(self) -> Outcome:
-        core, arrived = self._core, 0
+        core = self._core
+        arrived = 0
         while arrived < len(self._jobs) or self._job_of:
             arrival = self._jobs[arrived].at if arrived < len(self._jobs) else math.inf
             self._now = max(self._now, min(arrival, self._next_event()))
@@ -52,8 +57,7 @@ class _Replay:
             while self._departures and self._departures[0][0] <= self._now:
                 if lease := core.state.leases.get(heapq.heappop(self._departures)[2]):
                     core.applier.end(lease, "released")
-            while not core.expire(-math.inf):
-                pass
+            core.expire(-math.inf)
             self._settle()
             if arrival <= self._now:
                 self._to_ask.append(arrived)
@@ -81,8 +85,7 @@ class _Replay:
 
     def _settle(self) -> None:
         applier = self._core.applier
-        while not self._core.settle():
-            pass
+        self._core.settle()
         for decision in applier.decisions:
             self._follow(decision)
         applier.decisions.clear()
@@ -90,13 +93,15 @@ class _Replay:
 
     def _follow(self, decision: ledger.Decision) -> None:
         if decision["op"] == "grant":
-            job, request_id = self._job_of[decision["id"]], decision["id"]
+            job = self._job_of[decision["id"]]
+            request_id = decision["id"]
             self._waits[job] = (self._waits[job] or 0) + self._now - decision["asked_at"]
             self._started[request_id] = self._now
             departure = (self._now + self._left_s[job], decision["seq"], request_id)
             heapq.heappush(self._departures, departure)
         elif decision["op"] == "end":
-            job, started = self._job_of.pop(decision["id"]), self._started.pop(decision["id"])
+            job = self._job_of.pop(decision["id"])
+            started = self._started.pop(decision["id"])
             if decision["reason"] == "preempted":
                 self._preemptions += 1
                 self._left_s[job] -= self._now - started

@@ -43,7 +43,9 @@ def read_jobs(path: Path, gpus_per_node: int) -> list[Job]:
     if not rows:
         raise ConfigError(f"{path} lists no jobs")
     times = _arrivals(path, rows)
-    first, requests, jobs = min(times), dict[tuple[str, ...], tuple[float, Request]](), []
+    first = min(times)
+    requests = dict[tuple[str, ...], tuple[float, Request]]()
+    jobs = []
     for row, at in zip(rows, times, strict=True):
         cells = tuple(map(row.text, _TERMS))
         if cells not in requests:
@@ -131,7 +133,9 @@ def _date(row: Row, *, is_day_first: bool) -> float | None:
         return None
     first, mark, second, third, hours, minutes, seconds, half = found.groups()
     if len(first) == 4:
-        year, month, day = int(first), int(second), int(third)
+        year = int(first)
+        month = int(second)
+        day = int(third)
     else:
         day, month = map(int, (first, second) if is_day_first or mark == "." else (second, first))
         year = int(third) + (2000 if len(third) <= 2 else 0)

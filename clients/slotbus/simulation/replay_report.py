@@ -118,7 +118,8 @@ def draw_waits(figure: "Figure", reports: Sequence[Report]) -> None:
 def _report(
     nodes: Mapping[str, Inventory], jobs: Sequence[Job], pool: PoolSettings, outcome: Outcome
 ) -> Report:
-    gpus, busy = gpu_capacity(nodes) / UNIT, mean_gpus_asked(jobs)
+    gpus = gpu_capacity(nodes) / UNIT
+    busy = mean_gpus_asked(jobs)
     served = [(job, w) for job, w in zip(jobs, outcome.waits, strict=True) if w is not None]
     return Report(
         queue_order=pool.queue_order,

@@ -19,6 +19,7 @@ def virtual_pool(nodes: Mapping[str, Inventory], settings: PoolSettings) -> Core
     core = Core(state, Clock(0.0, 0.0))
     for name, inventory in nodes.items():
         core.on_row(idle_row(name, inventory))
+    core.settle()
     return core
 
 

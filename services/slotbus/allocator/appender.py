@@ -16,7 +16,8 @@ log = get_logger()
 
 class Appender:
     def __init__(self, bus: Bus, replica: Replica) -> None:
-        self._bus, self._replica = bus, replica
+        self._bus = bus
+        self._replica = replica
         self._writer = bus.writer()
 
     async def append(self, raw: bytes) -> None:

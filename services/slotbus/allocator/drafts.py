@@ -23,6 +23,7 @@ class Draft:
         self.envelopes: list[Envelope] = []
         self.handled = dict(handled)  # the inputs whose decisions and answers are all in by here
         self.unanswered = 0  # how many batches, up to this one, have answers in a later one
+        self.owes_earlier_answers = False  # a new leader has yet to repeat some of the last one's
         self.grants = 0
         self.first_input_ms: int | None = None
 
@@ -51,7 +52,9 @@ class Drafts:
 
     def collect(self, applier: Applier) -> None:
         """An answer goes after its decision, so never into an earlier batch."""
-        draft, pack, closed = self._drafts[-1], self._pack, 0
+        draft = self._drafts[-1]
+        pack = self._pack
+        closed = 0
         for decision in applier.decisions:
             packed = pack(decision)
             if draft.size + len(packed) > BATCH_BYTES and draft.decisions:
@@ -79,5 +82,7 @@ class Drafts:
         return self._drafts.popleft(), is_last
 
     def _begin_next(self) -> Draft:
-        self._drafts.append(Draft(self._drafts[-1].handled))
+        last = self._drafts[-1]
+        self._drafts.append(Draft(last.handled))
+        self._drafts[-1].owes_earlier_answers = last.owes_earlier_answers
         return self._drafts[-1]

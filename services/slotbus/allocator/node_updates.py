@@ -1,91 +1,126 @@
-"""When to send a node's assignment and attachments, and when to send them again."""
+"""When to send a node's assignment and attachments, and when to send them again.
 
-import itertools
-from collections.abc import Iterator, Mapping
+Each batch carries a bounded number of them, and checks a bounded number of nodes for lag.
+"""
 
+import functools
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+
+from slotbus.allocator import node_messages
 from slotbus.bus import Envelope, partition_for
-from slotbus.core import node_messages
 from slotbus.core.pool import Core
 from slotbus.core.state.node import Node
 from slotbus.messages import Outgoing, pack, topics
 
 REPAIR_AFTER_S = 4.0
 _REPAIR_EVERY_S = 1.0
-_MOST_PER_BATCH = 500
+# For one batch, in the budget's units: of attachments, of assignments, and of looking for lag.
+_MOST_WORK = 12_000
 # The table has to join each assignment, so the busier the pool, the longer they are coalesced.
-_PAUSE_S, _PAUSE_PER_NODE_S, _LONGEST_PAUSE_S = 0.1, 0.002, 1.0
-_NEVER = (0, float("-inf"))
+_PAUSE_S = 0.1
+_PAUSE_PER_NODE_S = 0.002
+_LONGEST_PAUSE_S = 1.0
+_NEVER = (0, -math.inf)
 
 
 class NodeUpdates:
     def __init__(self, core: Core, partition_counts: Mapping[str, int]) -> None:
-        self._core, self._fleet = core, core.state.fleet
+        self._core = core
+        self._state = core.state
+        self._changes = core.state.changes
         self._partition_counts = partition_counts
-        self._changes = self._fleet.watch()
-        self._changes.touched.clear()  # the first repair finds what is really behind
-        self._fleet.reattached.clear()
-        self._owed: dict[Node, None] = {}
+        self._changes.attachments.clear()  # the first repair finds what is really behind
+        self._owed: OrderedDict[str, Node] = OrderedDict()
+        self._unchecked: list[Node] = []
         self._assigned: dict[str, tuple[int, float]] = {}  # the version sent, and when
         self._attached_at: dict[str, float] = {}
-        self._flush_at = self._repair_at = float("-inf")
+        self._flush_at = -math.inf
+        self._repair_at = -math.inf
 
     def has_backlog(self) -> bool:
-        return bool(self._owed)
+        return bool(self._owed or self._unchecked or self._changes.attachments)
 
     def due(self, now: float) -> list[Envelope]:
         """These show the state as it is, so they go with the batch that holds its last decision."""
-        if now >= self._repair_at:
-            self._repair_at = now + _REPAIR_EVERY_S
-            self._find_lagging(now)
-        if now >= self._flush_at and self._changes.touched:
+        if now >= self._repair_at and not self._unchecked:
+            self._begin_repair(now)
+        if now >= self._flush_at and self._changes.assignments:
             self._gather_changed(now)
-        if not (self._owed or self._fleet.reattached):
-            return []
-        return [*self._attachments(now), *self._assignments(now)]
+        envelopes: list[Envelope] = []
+        self._within_budget(self._unchecked, self._check_next)
+        self._within_budget(self._changes.attachments, lambda: self._attach_next(envelopes, now))
+        self._within_budget(self._owed, lambda: self._assign_next(envelopes, now))
+        return envelopes
+
+    def _within_budget(self, waiting: object, handle_next: Callable[[], None]) -> None:
+        budget = self._core.budget
+        stop_at = budget.spent + _MOST_WORK
+        while waiting and budget.spent < stop_at:
+            handle_next()
 
     def _gather_changed(self, now: float) -> None:
-        changes = self._changes
-        for node in changes.touched:
-            sent = max(node.status.assigned, self._assigned.get(node.name, _NEVER)[0])
-            if node.version > sent:
-                self._owed[node] = None
-        for seen in (changes.touched, changes.gained, changes.reshaped):
-            seen.clear()
+        for name, node in self._changes.assignments.items():
+            if node.version > max(node.status.assigned, self._assigned.get(name, _NEVER)[0]):
+                self._owed[name] = node
+        self._changes.assignments.clear()
         self._flush_at = now + min(_PAUSE_S + _PAUSE_PER_NODE_S * len(self._owed), _LONGEST_PAUSE_S)
 
-    def _find_lagging(self, now: float) -> None:
-        """A row that lags means a lost message, or an old one that a paused leader put on top."""
-        long_ago, nodes = now - REPAIR_AFTER_S, self._fleet.nodes
+    def _begin_repair(self, now: float) -> None:
+        long_ago = now - REPAIR_AFTER_S
+        self._repair_at = now + _REPAIR_EVERY_S
         self._assigned = {n: sent for n, sent in self._assigned.items() if sent[1] > long_ago}
         self._attached_at = {n: at for n, at in self._attached_at.items() if at > long_ago}
-        for name, node in nodes.items():
-            if not self._fleet.is_current(node):
-                continue
-            if node_messages.is_assignment_behind(self._fleet, node) and name not in self._assigned:
-                self._owed[node] = None
-            is_owed = node.status.is_heard and node_messages.are_attachments_behind(node)
-            if is_owed and name not in self._attached_at:
-                self._fleet.reattached[name] = None
+        self._unchecked += reversed(self._state.fleet.nodes.values())
 
-    def _attachments(self, now: float) -> Iterator[Envelope]:
-        for name in self._fleet.reattached:
-            node = self._fleet.nodes.get(name)
-            if node is not None and node_messages.may_get_attachments(self._core.state, node):
-                self._attached_at[name] = now
+    def _check_next(self) -> None:
+        node = self._unchecked.pop()
+        self._core.budget.spent += 3 + len(node.slots) // 8
+        if self._state.fleet.is_current(node):
+            self._core.guarded(
+                "checking a node's row", node.name, functools.partial(self._check, node)
+            )
+
+    def _check(self, node: Node) -> None:
+        """A row that lags means a lost message, or an old one that a paused leader put on top."""
+        name = node.name
+        if name not in self._assigned and node_messages.is_assignment_behind(
+            self._state.fleet, node
+        ):
+            self._owed[name] = node
+        is_owed = node.status.is_heard and node_messages.are_attachments_behind(node)
+        if is_owed and name not in self._attached_at:
+            self._changes.attachments[name] = None
+
+    def _attach_next(self, envelopes: list[Envelope], now: float) -> None:
+        name, _ = self._changes.attachments.popitem(last=False)
+        if (node := self._state.fleet.nodes.get(name)) is None:
+            return
+        self._core.budget.spent += 10 + 8 * len(node.attached)
+
+        def attach() -> None:
+            if node_messages.may_get_attachments(self._state, node):
                 refusals = self._core.reconciler.refusals.get(name, {})
-                message = node_messages.attachments(self._core.state, node, refusals)
-                yield self._envelope(topics.ATTACHMENTS, node, message)
-        self._fleet.reattached.clear()
+                message = node_messages.attachments(self._state, node, refusals)
+                envelopes.append(self._envelope(topics.ATTACHMENTS, name, message))
 
-    def _assignments(self, now: float) -> Iterator[Envelope]:
-        state = self._core.state
-        for node in list(itertools.islice(self._owed, _MOST_PER_BATCH)):
-            del self._owed[node]
-            # A node that was dropped may since have come back as another object.
-            node = self._fleet.nodes.get(node.name, node)
-            self._assigned[node.name] = (state.seq, now)
-            yield self._envelope(topics.ASSIGNMENTS, node, node_messages.assignment(state, node))
+        self._attached_at[name] = now
+        self._core.guarded("writing a node's attachments", name, attach)
 
-    def _envelope(self, topic: str, node: Node, message: Outgoing) -> Envelope:
-        key = node.name.encode()
+    def _assign_next(self, envelopes: list[Envelope], now: float) -> None:
+        name, node = self._owed.popitem(last=False)
+        # A node that was dropped may since have come back as another object.
+        node = self._state.fleet.nodes.get(name, node)
+        self._core.budget.spent += 10 + 3 * len(node.slots)
+
+        def assign() -> None:
+            message = node_messages.assignment(self._state, node)
+            envelopes.append(self._envelope(topics.ASSIGNMENTS, name, message))
+
+        self._assigned[name] = (self._state.seq, now)
+        self._core.guarded("writing a node's assignment", name, assign)
+
+    def _envelope(self, topic: str, name: str, message: Outgoing) -> Envelope:
+        key = name.encode()
         return topic, partition_for(key, self._partition_counts[topic]), key, pack(message)

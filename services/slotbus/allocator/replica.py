@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from slotbus.allocator.drafts import Draft
-from slotbus.allocator.leader import INPUTS, Leader
+from slotbus.allocator.leader_state import INPUTS, LeaderState
 from slotbus.core.applier import Clock
+from slotbus.core.faults import Faults
 from slotbus.ledger import Follower, LedgerError
 from slotbus.ledger.chain import RESTORE, Tip
 from slotbus.ledger.encoding import with_decisions
@@ -28,7 +29,7 @@ GAP_S = 3.0
 STALL_S = 5.0
 _MOST_UNANNOUNCED = 16
 _SLOW_ACK_S = 1.0
-_MOST_SLOW_BIDS = 3
+_MOST_SLOW_CAMPAIGNS = 3
 # Beyond any token that was granted and lost without a node hearing of it.
 _LOSS_MARGIN = 10**9
 
@@ -45,7 +46,7 @@ class ReplicaConfig:
     uniform: Callable[[float, float], float]
     pool_settings: Mapping[str, Any] = field(default_factory=dict)
     accept_data_loss: bool = False
-    faulty_inputs: set[tuple[str, int]] = field(default_factory=set)  # outlives each state
+    faults: Faults = field(default_factory=Faults)  # outlives each state
 
 
 class Write(NamedTuple):
@@ -67,22 +68,24 @@ class Announcement(NamedTuple):
     ledger_bytes: int
     draft: Draft
     snapshot: Snapshot | None
-    stood_at: float
+    committed_at: float
 
 
 class Replica:
     def __init__(self, follower: Follower, config: ReplicaConfig, now: float) -> None:
-        self.follower, self.chain, self.state = follower, follower.chain, follower.state
-        self.leader: Leader | None = None
+        self.follower = follower
+        self.chain = follower.chain
+        self.state = follower.state
+        self.leader: LeaderState | None = None
         self.in_flight: Write | None = None
         self.announcements: deque[Announcement] = deque()
         self.wants_snapshot = False
         self._config = config
-        self._stood_at = now
+        self._committed_at = now
         self._patience_s = config.uniform(*PATIENCE_S)
         self._announced = (0, self.chain.tip.announced_offsets)
         self._wall_less_now: float | None = None
-        self._slow_bids: list[str] = []  # their ids
+        self._slow_campaigns: list[str] = []  # their ids
         self._suspicion: LedgerError | None = None
 
     # Standing by
@@ -92,16 +95,17 @@ class Replica:
         if batch is None:
             return
         if self.in_flight is not None and batch["id"] == self.in_flight.batch["id"]:
-            self._stands(self.in_flight, offset, time_ms, now)
+            self._on_committed(self.in_flight, offset, time_ms, now)
         elif self.leader is not None:
             raise DeposedError(batch["leader"])
         else:
             self.follower.apply(batch, offset, time_ms, len(raw or b""))
-            self.in_flight, self._stood_at = None, now
+            self.in_flight = None
+            self._committed_at = now
 
     def on_table(self, event: TableEvent) -> None:
         if self.leader is None:
-            observe(self.state, event)
+            observe(self.state, event, self._config.faults)
             return
         if isinstance(event, ROWS) and max(event.applied, event.assigned) > self.state.seq:
             self._suspect(self.leader, event.node, max(event.applied, event.assigned))
@@ -110,15 +114,15 @@ class Replica:
 
     def is_impatient(self, now: float) -> bool:
         tip = self.chain.tip
-        is_vacant = tip.id is None or tip.resigns or tip.id in self._slow_bids
-        return is_vacant or now - self._stood_at > self._patience_s
+        is_vacant = tip.id is None or tip.resigns or tip.id in self._slow_campaigns
+        return is_vacant or now - self._committed_at > self._patience_s
 
     def newest_heard_of(self) -> tuple[int, str]:
         """The newest decision that any row reflects, and that row's node."""
         sightings = ((node.status, name) for name, node in self.state.fleet.nodes.items())
         return max(((max(s.applied, s.assigned), name) for s, name in sightings), default=(0, ""))
 
-    def bid(self, now: float, heard_of: tuple[int, str]) -> bytes:
+    def campaign(self, now: float, heard_of: tuple[int, str]) -> bytes:
         """Call it at the log's end, with `newest_heard_of` from before that end was fetched."""
         seq, node = heard_of
         if seq > self.state.seq and not self._config.accept_data_loss:
@@ -139,11 +143,11 @@ class Replica:
         if self.leader is None or self._suspicion is not None:
             return False
         # While nothing stands, holders cannot have been answered, so none may expire.
-        return self.leader.work(self.clock(now), may_expire=now - self._stood_at < GAP_S)
+        return self.leader.work(self.clock(now), may_expire=now - self._committed_at < GAP_S)
 
     def stalled(self, now: float) -> str | None:
         """What keeps the leader from writing, so that a standby with better luck takes over."""
-        if self.announcements and now - self.announcements[0].stood_at > STALL_S:
+        if self.announcements and now - self.announcements[0].committed_at > STALL_S:
             return "announcing"
         leader = self.leader
         if leader and not leader.inputs and now - leader.inputs_moved_at > STALL_S:
@@ -163,13 +167,20 @@ class Replica:
             return self.in_flight.raw
         if self.stalled(now) or len(self.announcements) >= _MOST_UNANNOUNCED:
             return None
-        if not leader.has_news() and now - self._stood_at < KEEP_ALIVE_S:
+        if not leader.has_news() and now - self._committed_at < KEEP_ALIVE_S:
             return None
         draft, is_last = leader.take_draft(now)
         offsets = {topic: max(draft.handled[topic], leader.decided[topic]) for topic in INPUTS}
-        batch, snapshot = self._header(offsets), None
-        if self.wants_snapshot and is_last and offsets == draft.handled:
-            snapshot, self.wants_snapshot = Snapshot(self.state, batch["id"]), False
+        batch = self._header(offsets)
+        snapshot = None
+        if (
+            self.wants_snapshot
+            and is_last
+            and offsets == draft.handled
+            and not draft.owes_earlier_answers
+        ):
+            snapshot = Snapshot(self.state, batch["id"])
+            self.wants_snapshot = False
         self.in_flight = Write(batch, with_decisions(batch, draft.decisions), draft, now, snapshot)
         return self.in_flight.raw
 
@@ -186,60 +197,63 @@ class Replica:
             raise lost_ledger(f"a write landed at offset {offset}, and it had reached {expected}")
         if offset > expected or self.in_flight is None:
             return False
-        self._stands(self.in_flight, offset, time_ms, now)
+        self._on_committed(self.in_flight, offset, time_ms, now)
         return True
 
     def on_announced(self) -> Announcement:
         """Kafka has acknowledged all of the oldest announcement."""
         announcement = self.announcements.popleft()
         draft = announcement.draft
-        self._announced = (announcement.tip.number - draft.unanswered, draft.handled)
+        if not draft.owes_earlier_answers:
+            self._announced = (announcement.tip.number - draft.unanswered, draft.handled)
         return announcement
 
     def _set_clock(self, write: Write, appended_at: float, now: float) -> None:
         """The broker stamped the write at some moment between its sending and `now`."""
-        least, most, known = appended_at - now, appended_at - write.sent_at, self._wall_less_now
+        least = appended_at - now
+        most = appended_at - write.sent_at
+        known = self._wall_less_now
         if not write.is_slow(now):
             self._wall_less_now = (least + most) / 2
         else:
             self._wall_less_now = least if known is None else min(max(known, least), most)
 
-    def _stands(self, write: Write, offset: int, time_ms: int, now: float) -> None:
+    def _on_committed(self, write: Write, offset: int, time_ms: int, now: float) -> None:
         if write.proves_loss is not None:
             raise write.proves_loss
         self.in_flight = None
         self.chain.extend(write.batch, offset, time_ms, len(write.raw))
         self._set_clock(write, time_ms / 1000, now)
         if self.leader is None:
-            if write.is_slow(now) and len(self._slow_bids) < _MOST_SLOW_BIDS:
+            if write.is_slow(now) and len(self._slow_campaigns) < _MOST_SLOW_CAMPAIGNS:
                 # It may have sat out a whole outage, so bid again for a better look at the clock.
-                self._slow_bids.append(write.batch["id"])
+                self._slow_campaigns.append(write.batch["id"])
                 return
             self.leader = self._take_over(now)
-        elif now - self._stood_at > GAP_S:
+        elif now - self._committed_at > GAP_S:
             self.leader.core.on_time(self.clock(now))
             self.leader.applier.restart_ttls()
-        self._stood_at = now
+        self._committed_at = now
         draft = write.draft or self.leader.inheritance
         self.announcements.append(
             Announcement(self.chain.tip, self.chain.size, draft, write.snapshot, now)
         )
 
-    def _take_over(self, now: float) -> Leader:
+    def _take_over(self, now: float) -> LeaderState:
         config = self._config
-        leader = Leader(
+        leader = LeaderState(
             self.follower,
             self.clock(now),
             config.partition_counts,
             config.pool_settings,
-            config.faulty_inputs,
+            config.faults,
         )
         seq, node = self.newest_heard_of()
         if seq > self.state.seq:
             self._suspect(leader, node, seq)
         return leader
 
-    def _suspect(self, leader: Leader, node: str, seq: int) -> None:
+    def _suspect(self, leader: LeaderState, node: str, seq: int) -> None:
         if self._config.accept_data_loss:
             leader.applier.decide("skip", seq=seq + _LOSS_MARGIN)
         elif self._suspicion is None:

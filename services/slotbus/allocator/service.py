@@ -9,32 +9,38 @@ import socket
 import time
 
 from slotbus.allocator.appender import Appender
-from slotbus.allocator.leader import InputFaultError, Leader
-from slotbus.allocator.leading import Leading
+from slotbus.allocator.leader_loops import LeaderLoops
+from slotbus.allocator.leader_state import LeaderState
 from slotbus.allocator.metrics import Metrics
 from slotbus.allocator.replica import DeposedError, Replica, ReplicaConfig
 from slotbus.allocator.settings import AllocatorSettings
 from slotbus.bus import Bus, BusSettings, OffsetGoneError, Reader, Record, persistently
 from slotbus.bus.topic_specs import SPECS
+from slotbus.core.faults import TornStateError
 from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger import store
+from slotbus.ledger.mirror import report
 from slotbus.ledger.rows import RowDecoder
 from slotbus.ledger.table_feed import TableEvent, TableFeed
 from slotbus.messages import MessageError, topics
+from slotbus.runtime.failures import Failures
 from slotbus.runtime.logs import get_logger
 from slotbus.runtime.service import first_cause
 from slotbus.runtime.vitals import Vitals
 
 _NEEDED = [name for name in SPECS if name not in (topics.HEARTBEATS, topics.TABLE_CHANGELOG)]
 _PROGRESS_WITHIN_S = 15.0
+_REPORT_FAULTS_EVERY_S = 0.25
 # The state is a million long-lived objects with no cycles, and a full pass stops all grants.
-_GC_WHILE_LOADING, _GC_WHILE_SERVING = (2_000_000, 20, 500), (20_000, 20, 500)
+_GC_WHILE_LOADING = (2_000_000, 20, 500)
+_GC_WHILE_SERVING = (20_000, 20, 500)
 
 log = get_logger()
 
 
 async def serve(bus_settings: BusSettings, settings: AllocatorSettings, vitals: Vitals) -> None:
     metrics = Metrics(vitals.registry)
+    failures = Failures(vitals)
     async with Bus(bus_settings) as bus:
         await bus.ensure_topics(*_NEEDED)
         partition_counts = bus.partition_counts
@@ -57,14 +63,13 @@ async def serve(bus_settings: BusSettings, settings: AllocatorSettings, vitals: 
                 log.warning("deposed", by=str(cause))
             elif isinstance(cause, OffsetGoneError):
                 log.warning("the ledger moved on; loading it again", cause=str(cause))
-            elif isinstance(cause, InputFaultError):
-                # Stopping would only hand the same record to the next leader.
-                topic, offset = cause.args
-                log.error("failed on an input", topic=topic, offset=offset, exc_info=cause)
-                config.faulty_inputs.add((topic, offset))
+            elif isinstance(cause, TornStateError):
+                # Stopping would only hand the same bug to the next leader.
+                log.warning("loading the ledger again after a bug", cause=str(cause))
             else:
                 raise
         finally:
+            report(config.faults, failures)
             vitals.ready = False
             metrics.leader.set(0)
         gc.collect()
@@ -81,9 +86,12 @@ class _Life:
         vitals: Vitals,
         metrics: Metrics,
     ) -> None:
-        self._bus, self._config, self._settings = bus, config, settings
-        self._vitals, self._metrics = vitals, metrics
-        self._leading: Leading | None = None
+        self._bus = bus
+        self._config = config
+        self._settings = settings
+        self._vitals = vitals
+        self._metrics = metrics
+        self._loops: LeaderLoops | None = None
 
     async def run(self) -> None:
         self._vitals.progress("on the ledger", within_s=120)
@@ -101,14 +109,13 @@ class _Life:
         await persistently(lambda: self._catch_up(replica, ledger))
         await persistently(table.catch_up)
         await persistently(appender.connect)
-        gc.freeze()
-        gc.unfreeze()  # together they make all that was loaded old, with no pass over it
-        gc.set_threshold(*_GC_WHILE_SERVING)
+        collect_garbage_as_a_leader()
         self._vitals.ready = True
         log.info("ready", name=self._config.name, leases=len(replica.state.leases))
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._follow(table))
+                tasks.create_task(self._report_faults())
                 leader = await self._stand_by(replica, ledger, appender)
                 await self._lead(replica, leader, appender)
         except asyncio.CancelledError:
@@ -122,16 +129,23 @@ class _Life:
         finally:
             self._vitals.unwatch(activity)
 
-    async def _stand_by(self, replica: Replica, ledger: Reader, appender: Appender) -> Leader:
+    async def _report_faults(self) -> None:
+        failures = Failures(self._vitals)
+        while True:
+            report(self._config.faults, failures)
+            await asyncio.sleep(_REPORT_FAULTS_EVERY_S)
+
+    async def _stand_by(self, replica: Replica, ledger: Reader, appender: Appender) -> LeaderState:
         while replica.leader is None:
             if replica.is_impatient(time.monotonic()):
-                heard_of, tip = replica.newest_heard_of(), replica.chain.tip
+                heard_of = replica.newest_heard_of()
+                tip = replica.chain.tip
                 await persistently(lambda: self._catch_up(replica, ledger))
                 if replica.chain.tip is tip and heard_of[0] > replica.state.seq:
                     await asyncio.sleep(store.SECOND_LOOK_S)
                     await persistently(lambda: self._catch_up(replica, ledger))
                 if replica.chain.tip is tip:
-                    await appender.append(replica.bid(time.monotonic(), heard_of))
+                    await appender.append(replica.campaign(time.monotonic(), heard_of))
                     await ledger.seek({store.LEDGER: replica.chain.next_offset})
                     continue
             polled = await persistently(lambda: ledger.poll(0.05))
@@ -139,16 +153,17 @@ class _Life:
         await self._bus.discard(ledger)
         return replica.leader
 
-    async def _lead(self, replica: Replica, leader: Leader, appender: Appender) -> None:
+    async def _lead(self, replica: Replica, leader: LeaderState, appender: Appender) -> None:
         metrics = self._metrics
         metrics.leader.set(1)
         metrics.takeovers.inc()
         log.info("leading", name=self._config.name, batch=replica.chain.tip.number)
-        self._leading = Leading(self._bus, replica, leader, self._settings, self._vitals, metrics)
-        await self._leading.run(appender)
+        self._loops = LeaderLoops(self._bus, replica, leader, self._settings, self._vitals, metrics)
+        await self._loops.run(appender)
 
     async def _catch_up(self, replica: Replica, ledger: Reader) -> None:
-        bus, position = self._bus, replica.chain.next_offset
+        bus = self._bus
+        position = replica.chain.next_offset
         # Fetched first: whatever these hold was announced after a batch stood.
         announced = await bus.end_offsets(bus.partitions(topics.MATCHES)) if not position else {}
         ends = {store.LEDGER: await store.end_of(bus, store.LEDGER, position)}
@@ -173,8 +188,15 @@ class _Life:
 
     def _on_table(self, replica: Replica, event: TableEvent) -> None:
         replica.on_table(event)
-        if self._leading is not None:
-            self._leading.may_decide.set()
+        if self._loops is not None:
+            self._loops.may_decide.set()
+
+
+def collect_garbage_as_a_leader() -> None:
+    """Freezing and thawing makes all that was loaded old, with no pass over it."""
+    gc.freeze()
+    gc.unfreeze()
+    gc.set_threshold(*_GC_WHILE_SERVING)
 
 
 def _on_unreadable_row(replica: Replica, record: Record, error: MessageError) -> None:

@@ -12,7 +12,9 @@ from slotbus.ledger.snapshot import Snapshot, oldest_to_keep
 from slotbus.messages import pack, topics
 from slotbus.messages.ledger import SnapshotManifest
 from slotbus.runtime.logs import get_logger
+from slotbus.runtime.vitals import Vitals
 
+_ACTIVITY = "writing a snapshot or trimming"
 _CHECK_EVERY_S = 0.5
 # Packing snapshots takes at most a tenth of a busy leader's time.
 _PERIOD_PER_PACKING = 10
@@ -22,9 +24,18 @@ log = get_logger()
 
 class Snapshots:
     def __init__(
-        self, bus: Bus, replica: Replica, settings: AllocatorSettings, metrics: Metrics
+        self,
+        bus: Bus,
+        replica: Replica,
+        settings: AllocatorSettings,
+        metrics: Metrics,
+        vitals: Vitals,
     ) -> None:
-        self._bus, self._replica, self._settings, self._metrics = bus, replica, settings, metrics
+        self._vitals = vitals
+        self._bus = bus
+        self._replica = replica
+        self._settings = settings
+        self._metrics = metrics
         self._announced: asyncio.Queue[tuple[Snapshot, Announcement]] = asyncio.Queue()
         self._packing_s = 0.0
         self._trimmed_before = 0
@@ -43,7 +54,8 @@ class Snapshots:
                 await asyncio.sleep(_CHECK_EVERY_S)
             self._replica.wants_snapshot = True
             snapshot, announcement = await self._announced.get()
-            began, self._packing_s = time.monotonic(), 0.0
+            began = time.monotonic()
+            self._packing_s = 0.0
             try:
                 await self._store(snapshot, announcement)
                 # So replaying the ledger after a snapshot takes at most half as long as loading it.
@@ -53,6 +65,10 @@ class Snapshots:
                 await self._trim()
             except BusError as error:
                 log.warning("snapshot or trim failed; will try again", cause=str(error))
+                self._vitals.failed(_ACTIVITY)
+            except Exception:
+                log.exception("snapshot or trim met a bug; will try again")
+                self._vitals.failed(_ACTIVITY)
             rest_s = began + _PERIOD_PER_PACKING * self._packing_s - time.monotonic()
             await asyncio.sleep(max(rest_s, _CHECK_EVERY_S))
 
@@ -62,7 +78,8 @@ class Snapshots:
     async def _store(self, snapshot: Snapshot, announcement: Announcement) -> None:
         writer = self._bus.writer()
         try:
-            offsets, resumed_at = [], time.thread_time()
+            offsets = []
+            resumed_at = time.thread_time()
             for key, raw in snapshot.slices():
                 self._packing_s += time.thread_time() - resumed_at
                 ack = await writer.send(topics.SNAPSHOTS, raw, key=key, partition=store.SLICES[1])

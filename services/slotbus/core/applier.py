@@ -7,10 +7,11 @@ drives the core empties `decisions` and `answers`, and commits the first before 
 from typing import Any, Literal, NamedTuple, cast
 
 from slotbus.core import replies
+from slotbus.core.budget import Budget
 from slotbus.core.state import records
 from slotbus.core.state.leases import Closed, Lease, Waiting
 from slotbus.core.state.pool_state import PoolState
-from slotbus.core.state.slots import Slot, amounts_of
+from slotbus.core.state.slots import Slots, amounts_of
 from slotbus.core.timers import Timers
 from slotbus.core.verify import verify
 from slotbus.messages import Outgoing, ledger
@@ -22,8 +23,9 @@ class Clock(NamedTuple):
 
 
 class Applier:
-    def __init__(self, state: PoolState, clock: Clock) -> None:
+    def __init__(self, state: PoolState, clock: Clock, budget: Budget) -> None:
         self.state = state
+        self.budget = budget
         self.clock = clock
         self.decisions: list[ledger.Decision] = []
         self.answers: list[tuple[int, Outgoing]] = []  # with the partition of `matches`
@@ -42,17 +44,27 @@ class Applier:
         self._apply(cast(ledger.Decision, {"op": op, "seq": self.state.seq + 1, **fields}))
 
     def tell(self, partition: int, answer: Outgoing) -> Outgoing:
+        self.budget.spent += 5
         self.answers.append((partition, answer))
         return answer
 
     def inherit(self, request_id: str) -> None:
         """Set the timers of a request that an earlier leader decided on."""
+        self.budget.spent += 8
         if lease := self.state.leases.get(request_id):
             if request_id not in self.ttls and not lease.is_attached:
                 self.ttls.set(request_id, self.restarted_at + lease.terms.ttl_s)
             self._time_ending(lease)
         elif waiting := self.state.queue.get(request_id):
             self._time_waiting(waiting)
+
+    def repeat(self, request_id: str) -> None:
+        """Tell again how a request stands."""
+        if (found := self.state.find(request_id)) is not None:
+            self.tell(found.reply, replies.present_state(request_id, found))
+        if isinstance(found, Lease):
+            self.budget.spent += _work_of(found)
+            self.remind(found)
 
     def restart_ttls(self) -> None:
         """Holders cannot have been answered lately, so each gets its whole time again."""
@@ -63,6 +75,7 @@ class Applier:
         """The holder has shown that it knows of its lease."""
         if self._lapse_s.pop(lease.id, None):
             self.lapses.cancel(lease.id)
+        self.budget.spent += 5
         self._time_ttl(lease)
 
     def hear_from(self, request_id: str) -> None:
@@ -81,10 +94,10 @@ class Applier:
         self._time_waiting(waiting)
         return self.tell(waiting.reply, answer)
 
-    def grant(self, asked: Waiting, slots: tuple[Slot, ...]) -> Outgoing:
+    def grant(self, asked: Waiting, slots: Slots) -> Outgoing:
         """Raises OverbookedError, with nothing changed, unless the slots fit."""
         state = self.state
-        verify(state.fleet.nodes, slots)
+        verify(state, asked.terms.tenant, slots)
         for slot in slots:
             node = state.fleet.nodes[slot.node]
             if node.machine is not None and node.machine.total != node.capacity:
@@ -96,7 +109,7 @@ class Applier:
         self.is_torn = True
         state.add_lease(lease)
         self.decisions.append(record)
-        self.is_torn = False
+        self.budget.spent += 2 * _work_of(lease)
         self._time_ttl(lease)
         self._time_ending(lease)
         if asked.seq:
@@ -104,6 +117,7 @@ class Applier:
             # Its sender may have died just now, so the lapse runs on until the first renewal.
             if asked.lapse_s:
                 self._lapse_s[lease.id] = asked.lapse_s
+        self.is_torn = False
         return self.tell(lease.reply, answer)
 
     def close(
@@ -120,6 +134,7 @@ class Applier:
     def end(self, lease: Lease, reason: str, detail: str = "") -> Outgoing:
         which = {"id": lease.id, "token": lease.token}
         self.decide("end", **which, at=self.clock.wall, reason=reason, detail=detail)
+        self.budget.spent += _work_of(lease)
         self.ttls.cancel(lease.id)
         self.endings.cancel(lease.id)
         self.lapses.cancel(lease.id)
@@ -140,6 +155,7 @@ class Applier:
         if earlier and earlier.end_at is not None and (end_at is None or earlier.end_at <= end_at):
             return
         self.decide("warn", id=lease.id, reason=reason, detail=detail, end_at=end_at, for_id=for_id)
+        self.budget.spent += 10 + 3 * len(lease.slots)
         self._time_ending(self.state.leases[lease.id])
         self.remind(self.state.leases[lease.id])
 
@@ -159,6 +175,7 @@ class Applier:
     def _apply(self, decision: ledger.Decision) -> None:
         self.is_torn = True
         self.state.apply(decision)
+        self.budget.spent += 20
         self.decisions.append(decision)
         self.is_torn = False
 
@@ -175,3 +192,8 @@ class Applier:
     def _time_waiting(self, waiting: Waiting) -> None:
         self.waits.set(waiting.id, waiting.at + waiting.terms.wait_s)
         self.hear_from(waiting.id)
+
+
+def _work_of(lease: Lease) -> int:
+    """To book, to free or to describe its slots."""
+    return len(lease.slots) * (12 + 2 * len(lease.slots[0].devices))

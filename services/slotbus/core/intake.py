@@ -10,16 +10,42 @@ from slotbus.core.state.terms import terms_of
 from slotbus.messages import ClientMessage, Explanation, Outgoing, Release, Renew, Request
 from slotbus.messages.credentials import hash_secret, hash_tenant_key
 
+_SEARCHING = Explanation(
+    reason=replies.SEARCHING, detail="the allocator is still looking for a place for it"
+)
+
 
 class Intake:
-    def __init__(self, applier: Applier, scheduler: Scheduler) -> None:
-        self._applier, self._scheduler, self._state = applier, scheduler, applier.state
+    def __init__(self, applier: Applier) -> None:
+        self._applier = applier
+        self._state = applier.state
 
-    def handle(self, message: ClientMessage, *, decided: bool = False) -> None:
-        """`decided` means that an earlier leader acted on it, and only its answer may be owed."""
+    def needs_search(self, request: Request, *, decided: bool) -> bool:
+        return request.dry_run or not (decided or self._state.find(request.request_id))
+
+    def handle(
+        self,
+        message: ClientMessage,
+        scheduler: Scheduler,
+        most_work: float,
+        decided: bool,
+        is_settled: bool,
+    ) -> None:
+        """Unless the queue `is_settled`, a new request joins it, so as to pass nobody."""
         answers = self._applier.answers
         told = len(answers)
-        answer = self._answer(message, decided)
+        self._applier.budget.charge(15)
+        if not isinstance(message, Request) or not self.needs_search(message, decided=decided):
+            answer = self._answer(message, decided)
+        elif denial := self._denial(message):
+            answer = denial
+        elif message.dry_run:
+            outcome = scheduler.explain(
+                terms_of(message), self._applier.clock.wall, None, most_work
+            )
+            answer = replies.explained(message.request_id, outcome)
+        else:
+            answer = self._new(message, scheduler, most_work if is_settled else None)
         # A decision has told the request's own partition already.
         is_told = len(answers) > told and answers[-1][1] is answer
         if not is_told or answers[-1][0] != message.reply_partition:
@@ -29,15 +55,9 @@ class Intake:
 
     def _answer(self, message: ClientMessage, decided: bool) -> Outgoing:
         request_id = message.request_id
-        if isinstance(message, Request) and message.dry_run:
-            return self._denial(message) or self._dry_run(message)
         found = self._state.find(request_id)
         if found is None:
-            if not isinstance(message, Request):
-                return _unknown(request_id)
-            return self._denial(message) or (
-                _unknown(request_id) if decided else self._new(message)
-            )
+            return (isinstance(message, Request) and self._denial(message)) or _unknown(request_id)
         if found.secret is not None and not hmac.compare_digest(
             found.secret, hash_secret(request_id, message.secret or "")
         ):
@@ -59,14 +79,19 @@ class Intake:
             return self._applier.end(found, "released")
         return self._applier.close(found, "ended", "withdrawn", "")
 
-    def _new(self, request: Request) -> Outgoing:
-        request_id, terms, wall = request.request_id, terms_of(request), self._applier.clock.wall
+    def _new(self, request: Request, scheduler: Scheduler, most_work: float | None) -> Outgoing:
+        request_id = request.request_id
+        terms = terms_of(request)
+        wall = self._applier.clock.wall
         secret = None if request.secret is None else hash_secret(request_id, request.secret)
         asked = Waiting(request_id, terms, secret, request.reply_partition, wall, request.lapse_s)
-        outcome = self._scheduler.offer(terms, wall)
-        if not isinstance(outcome, Explanation):
+        scheduler.observe(terms)
+        outcome = None if most_work is None else scheduler.offer(terms, wall, most_work)
+        if outcome is None:
+            outcome = _SEARCHING
+        elif not isinstance(outcome, Explanation):
             return self._applier.grant(asked, outcome)
-        if not terms.wait_s:
+        elif not terms.wait_s:
             return self._applier.close(asked, "rejected", outcome.reason, outcome.detail)
         if full := self._why_full(terms.tenant):
             return self._applier.close(asked, "rejected", "queue_full", full)
@@ -80,15 +105,12 @@ class Intake:
         self._applier.hear_from(request.request_id)
         return replies.present_state(request.request_id, found)
 
-    def _dry_run(self, request: Request) -> Outgoing:
-        outcome = self._scheduler.explain(terms_of(request), self._applier.clock.wall)
-        return replies.explained(request.request_id, outcome)
-
     def _why_full(self, tenant: str | None) -> str | None:
-        line, settings = self._state.queue, self._state.settings
-        if len(line) >= settings.max_queued:
+        queue = self._state.queue
+        settings = self._state.settings
+        if len(queue) >= settings.max_queued:
             return f"the queue is at its limit of {settings.max_queued:,} requests (max_queued)"
-        if line.count(tenant) >= settings.max_queued_per_tenant:
+        if queue.per_tenant[tenant] >= settings.max_queued_per_tenant:
             limit = f"{settings.max_queued_per_tenant:,} queued requests (max_queued_per_tenant)"
             return f"{'tenant ' + tenant if tenant else 'no tenant'}: at its limit of {limit}"
         return None

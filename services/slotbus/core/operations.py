@@ -1,11 +1,12 @@
 """Handling what operators send."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from slotbus.core import replies
 from slotbus.core.applier import Applier
+from slotbus.core.budget import Search
 from slotbus.core.placement.policies import policy_names
 from slotbus.core.state.leases import Closed, Lease
 from slotbus.core.state.node import Node
@@ -24,15 +25,17 @@ from slotbus.messages.ledger import TenantRecord
 from slotbus.resources import GPU
 
 
-class _RefusedError(Exception):
+class _CommandError(Exception):
     """A command's reason and detail; raised before it has changed anything."""
 
 
 class Operations:
     def __init__(self, applier: Applier) -> None:
-        self._applier, self._state = applier, applier.state
+        self._applier = applier
+        self._state = applier.state
 
-    def handle(self, command: Command) -> None:
+    def handle(self, command: Command) -> Search[None]:
+        """One that concerns many leases takes several turns. Repeating its first part is safe."""
         # A resent copy may arrive after a later command, which it must not undo.
         digest = hashlib.blake2b(command.encode(), digest_size=12).digest()
         if earlier := self._state.commands.get(digest):
@@ -40,8 +43,9 @@ class Operations:
             return
         answer: Outgoing = {"v": 1, "type": "done", "request_id": command.request_id}
         try:
-            answer |= getattr(self, f"_{command.type}")(command)
-        except _RefusedError as refusal:
+            outcome = getattr(self, f"_{command.type}")(command)
+            answer |= outcome if isinstance(outcome, dict) else (yield from outcome)
+        except _CommandError as refusal:
             answer = replies.error(command.request_id, *refusal.args)
         record: Outgoing = {"command": command.type, "reply": command.reply_partition}
         if command.nonce is not None:
@@ -61,35 +65,38 @@ class Operations:
         self._set_cordon(node, device, command.reason)
         return {"detail": f"{_named(node, device)} is cordoned"}
 
-    def _uncordon(self, command: Uncordon) -> Outgoing:
+    def _uncordon(self, command: Uncordon) -> Search[Outgoing]:
         node = self._node(command.node)
         device = _device_id(node, command.device)
         for cordoned in [each for each in node.cordons if device in (None, each)]:
             self._set_cordon(node, cordoned, None)
         if None in node.cordons:
             return {"detail": f"{_named(node, device)} is uncordoned; the node itself is not"}
-        for lease in self._state.leases_on(node):
+
+        def reprieve(lease: Lease) -> None:
             # The ledger does not say which of a gang's nodes was drained, so all must be back.
             nodes = (self._state.fleet.nodes[slot.node] for slot in lease.slots)
             if lease.drain and not any(None in each.cordons for each in nodes):
                 self._applier.reprieve(lease, f"{node.name} is no longer being drained")
+
+        yield from self._for_each_lease(node, reprieve)
         return {"detail": f"{_named(node, device)} is uncordoned"}
 
-    def _drain(self, command: Drain) -> Outgoing:
+    def _drain(self, command: Drain) -> Search[Outgoing]:
         node = self._node(command.node)
         self._set_cordon(node, None, command.reason or "draining")
-        leases = self._state.leases_on(node)
         detail = _because(f"{node.name} is being drained", command.reason)
-        for lease in leases:
-            self._applier.evict(lease, "drained", detail, command.grace_s)
-        told = f"{node.name} is cordoned; holders told to leave: {len(leases)}"
-        return {"detail": told, "result": {"leases": len(leases)}}
+        count = yield from self._for_each_lease(
+            node, lambda lease: self._applier.evict(lease, "drained", detail, command.grace_s)
+        )
+        told = f"{node.name} is cordoned; holders told to leave: {count}"
+        return {"detail": told, "result": {"leases": count}}
 
     def _revoke(self, command: Revoke) -> Outgoing:
         found = self._state.find(command.target)
         detail = _because("revoked by an operator", command.reason)
         if found is None:
-            raise _RefusedError("unknown_request", f"no request has the id {command.target!r}")
+            raise _CommandError("unknown_request", f"no request has the id {command.target!r}")
         if isinstance(found, Closed):
             return {"detail": f"{command.target} had already ended ({found.reason})"}
         if not isinstance(found, Lease):
@@ -101,19 +108,23 @@ class Operations:
             self._applier.end(found, "revoked", detail)
         return {"detail": f"{command.target} is revoked"}
 
-    def _forget(self, command: Forget) -> Outgoing:
-        node, applier = self._node(command.node), self._applier
+    def _forget(self, command: Forget) -> Search[Outgoing]:
+        node = self._node(command.node)
+        applier = self._applier
         if node.status.is_heard and not node.attached_by_others:
             detail = f"{node.name} still sends heartbeats: drain it and stop its reporter first"
-            raise _RefusedError("node_alive", detail)
-        leases = self._state.leases_on(node)
-        for lease in leases:
-            applier.end(lease, "forgotten", f"an operator gave up on {node.name}")
+            raise _CommandError("node_alive", detail)
+        detail = f"an operator gave up on {node.name}"
+        count = 0
+        while self._state.leases_on(node):  # it may be heard again, and get more, meanwhile
+            count += yield from self._for_each_lease(
+                node, lambda x: applier.end(x, "forgotten", detail)
+            )
         for token, slot in list(node.slots):
             applier.decide("free", node=node.name, token=token, slot=slot, applied=None)
         applier.decide("forget", node=node.name)
-        told = f"{node.name} is forgotten; leases ended: {len(leases)}"
-        return {"detail": told, "result": {"leases": len(leases)}}
+        told = f"{node.name} is forgotten; leases ended: {count}"
+        return {"detail": told, "result": {"leases": count}}
 
     def _quota(self, command: SetQuota) -> Outgoing:
         present = self._state.tenants.quotas.get(command.tenant)
@@ -132,13 +143,22 @@ class Operations:
         wanted = command.settings.model_dump(exclude_unset=True)
         if "policy" in wanted and wanted["policy"] not in policy_names():
             known = ", ".join(policy_names())
-            raise _RefusedError("invalid", f"there is no policy {wanted['policy']!r}; use {known}")
+            raise _CommandError("invalid", f"there is no policy {wanted['policy']!r}; use {known}")
         self.change_settings(wanted)
         return {"detail": "the pool's settings", "result": self._state.settings.model_dump()}
 
+    def _for_each_lease(self, node: Node, act: Callable[[Lease], object]) -> Search[int]:
+        listed = self._state.leases_on(node)
+        for each in listed:
+            if self._applier.budget.charge(2 + len(each.slots) // 4):
+                yield
+            if (lease := self._state.leases.get(each.id)) is not None:
+                act(lease)
+        return len(listed)
+
     def _node(self, name: str) -> Node:
         if name not in self._state.fleet.nodes:
-            raise _RefusedError("unknown_node", f"the pool has no node {name!r}")
+            raise _CommandError("unknown_node", f"the pool has no node {name!r}")
         return self._state.fleet.nodes[name]
 
     def _set_cordon(self, node: Node, device: str | None, reason: str | None) -> None:
@@ -153,7 +173,7 @@ def _device_id(node: Node, given: str | None) -> str | None:
     indexed = [card.id for card in cards if card.resource == GPU and str(card.index) == given]
     if len(indexed) != 1:
         what = "several devices with that index; give an id" if indexed else "no such device"
-        raise _RefusedError("unknown_device", f"{given!r}: {node.name} has {what}")
+        raise _CommandError("unknown_device", f"{given!r}: {node.name} has {what}")
     return indexed[0]
 
 

@@ -1,131 +1,317 @@
-"""The core's face: the events that a leader, or a simulator, feeds in."""
+"""The core's face: the events that a leader, or a simulator, feeds in.
 
-from collections.abc import Iterable
+Output gathers in `applier`. A leader calls `budget.begin_turn`, and each method then stops when the
+turn's work is spent and says so; a simulator never does, so each runs to its end.
+"""
+
+import functools
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
 
 from slotbus.core import replies
 from slotbus.core.applier import Applier, Clock
+from slotbus.core.budget import Budget, RoundRobin, Search, SearchError, Task
+from slotbus.core.expiry import Expiry
+from slotbus.core.faults import Faults, TornStateError
 from slotbus.core.intake import Intake
 from slotbus.core.operations import Operations
-from slotbus.core.queueing.scheduler import Scheduler, Start
+from slotbus.core.queueing.dispatch import Placement
+from slotbus.core.queueing.preemption import Preempt
+from slotbus.core.queueing.scheduler import Scheduler
 from slotbus.core.reconcile import Reconciler
+from slotbus.core.state.node import Node
 from slotbus.core.state.pool_state import PoolState
-from slotbus.messages import ClientMessage, Command, Explanation, NodeRow, RowUpdate, ledger
+from slotbus.core.timers import Timers
+from slotbus.core.verify import OverbookedError
+from slotbus.messages import ClientMessage, Command, NodeRow, Request, RowUpdate, ledger
 
-# A search for victims looks at every preemptible lease, so it costs as much as many grants.
-_MOVES_PER_PREEMPTION = 50
+# New requests may hold up the inputs behind them for this much work in all, and for a little more
+# with each input. One that needs more is queued, and its search goes on in later turns.
+_MOST_CREDIT = 200_000
+_CREDIT_PER_INPUT = 500
+_MOST_WORK_AT_ONCE = 20_000
+
+_RETRY_NODE_S = 5.0
+_REBUILD_EVERY_S = 10.0
+_PAUSE_AFTER_FAULT_S = 1.0
+_SCHEDULING = "scheduling"
+_RECONCILING = "reconciling a node"
 
 
 class Core:
-    """Takes charge of a state, which restarts every TTL. Its output gathers in `applier`.
+    """Takes charge of a state, which restarts every TTL."""
 
-    Call `settle` until it is done before each new request, so that none passes those that wait.
-    """
-
-    def __init__(self, state: PoolState, clock: Clock) -> None:
+    def __init__(self, state: PoolState, clock: Clock, faults: Faults | None = None) -> None:
         state.fleet.set_time(clock.wall)
         self.state = state
-        self.applier = Applier(state, clock)
-        for request_id in (*state.leases, *(waiting.id for waiting in state.queue)):
-            self.applier.inherit(request_id)
-        self.scheduler = Scheduler(state)
+        self.budget = Budget()
+        self.faults = faults or Faults()
+        self.applier = Applier(state, clock, self.budget)
+        self.scheduler = Scheduler(state, self.budget, self.faults)
         self.operations = Operations(self.applier)
         self.reconciler = Reconciler(self.applier)
-        self._intake = Intake(self.applier, self.scheduler)
+        self._intake = Intake(self.applier)
+        self._expiry = Expiry(self.applier, lambda: self.scheduler, self.guarded)
+        self._untimed = [*state.leases, *state.queue.ids()]  # inherited, and with no timers yet
+        self._unreconciled: OrderedDict[Node, None] = OrderedDict()
+        self._reconciling: tuple[Node, Task[None]] | None = None
+        self._faulty_nodes = Timers()
+        self._command: Task[None] | None = None
+        self._input_began_at: int | None = None  # the seq
+        self._credit = _MOST_CREDIT
+        self._rebuilt_at = -math.inf
+        self._paused_until: dict[str, float] = {}
+        self._activities = RoundRobin(
+            self.budget,
+            self._set_inherited_timers,
+            self._reconcile,
+            self._dispatch,
+            lambda: self._schedule("searching aside", self.scheduler.dispatch.step_aside),
+            lambda: self._schedule("reserving", lambda _: self.scheduler.reservation.advance()),
+            lambda: self._schedule("preempting", self.scheduler.preemption.step),
+        )
 
     def on_time(self, clock: Clock) -> None:
         self.applier.clock = clock
         self.state.fleet.set_time(clock.wall)
 
-    def on_message(self, message: ClientMessage, *, decided: bool = False) -> None:
-        self._intake.handle(message, decided=decided)
+    def on_message(self, message: ClientMessage, *, decided: bool = False) -> bool:
+        """False if those that wait must be served first: give it again in the next turn.
 
-    def on_command(self, command: Command) -> None:
-        self.operations.handle(command)
+        `decided` means that an earlier leader acted on it, and only its answer may be owed.
+        """
+        budget = self.budget
+        began = budget.spent
+        is_settled = True
+        if isinstance(message, Request) and self._intake.needs_search(message, decided=decided):
+            if not self._catch_up():
+                return False
+            began = budget.spent
+            is_settled = not self.state.queue or self._dispatch_first()
+            self._credit -= budget.spent - began
+            if not is_settled and self._credit > 0:
+                return False
+            began = budget.spent
+        most_work = min(max(self._credit, 0) + _CREDIT_PER_INPUT, _MOST_WORK_AT_ONCE)
+        if budget.limit == math.inf:
+            most_work = 2**62
+        self._input_began_at = self.state.seq
+        try:
+            self._intake.handle(message, self.scheduler, most_work, decided, is_settled)
+        except SearchError as error:
+            if error.args[0] is None:
+                raise
+            # The bug is another request's, which this one's search came across.
+            self._on_scheduling_fault(_SCHEDULING, error)
+            return self.on_message(message, decided=decided)
+        self._input_began_at = None
+        self._credit = min(
+            max(self._credit - (budget.spent - began), 0) + _CREDIT_PER_INPUT, _MOST_CREDIT
+        )
+        return True
+
+    def on_command(self, command: Command) -> bool:
+        """False if it is not done yet: give it again in the next turn, before any other input."""
+        if (task := self._command) is None:
+            task = Task(self.operations.handle(command))
+            self._input_began_at = self.state.seq
+        self._command = None
+        if not task.advance(self.budget):
+            self._command = task
+        self._input_began_at = None if self._command is None else self._input_began_at
+        return self._command is None
+
+    def abandon_input(self) -> bool:
+        """After an error in `on_message` or `on_command`: whether it had decided anything yet."""
+        began_at = self._input_began_at
+        self._input_began_at = None
+        return self.applier.is_torn or began_at not in (None, self.state.seq)
+
+    def on_idle(self) -> None:
+        """No input waits."""
+        self._credit = _MOST_CREDIT
 
     def on_row(self, row: NodeRow | RowUpdate) -> None:
-        if node := self.state.fleet.observe(row):
-            for each in (node, *self.state.fleet.successors(node.name)):
-                self.reconciler.reconcile(each)
+        if self.state.fleet.observe(row):
+            self.on_report(row.node)
 
-    def settle(self, most: int = 500) -> bool:
-        """Start, or make room for, what waits. False if it stopped at `most` moves."""
-        applier = self.applier
-        while most > 0:
-            most -= 1
-            move = self.scheduler.next_move(applier.clock.wall)
-            if move is None:
-                return True
-            if isinstance(move, Start):
-                applier.grant(move.waiting, move.slots)
-                continue
-            most -= _MOVES_PER_PREEMPTION
-            grace_s = self.state.settings.preemption_grace_s
-            for victim in move.victims:
-                applier.evict(victim, "preempted", move.detail, grace_s, move.waiting.id)
-        return False
+    def on_report(self, name: str) -> None:
+        """The fleet has observed a new row of this node, or its removal."""
+        fleet = self.state.fleet
+        if not fleet.has_machine(name):
+            self.reconciler.forget(name)
+        self.reconcile_later(filter(None, [fleet.nodes.get(name), *fleet.successors(name)]))
 
-    def expire(self, requests_read_until: float, most: int = 500) -> bool:
-        """End what has run out of time. False if it stopped at `most` of them.
+    def reconcile_later(self, nodes: Iterable[Node]) -> None:
+        self._unreconciled.update(dict.fromkeys(nodes))
 
-        `requests_read_until` is a time before which every request sent has been handled, so a
-        renewal that is still in the topic cannot come too late.
-        """
-        applier, wall = self.applier, self.applier.clock.wall
-        for _ in range(most):
-            if request_id := applier.ttls.pop_due(requests_read_until):
-                lease = self.state.leases[request_id]
-                if (due := applier.restarted_at + lease.terms.ttl_s) > requests_read_until:
-                    applier.ttls.set(request_id, due)
-                else:
-                    applier.end(lease, "expired", f"not renewed within {lease.terms.ttl_s:g} s")
-            elif request_id := applier.lapses.pop_due(requests_read_until):
-                self._lapse(request_id, requests_read_until)
-            elif request_id := applier.endings.pop_due(wall):
-                self._end_on_time(request_id)
-            elif request_id := applier.waits.pop_due(wall):
-                self._give_up(request_id)
-            else:
-                return True
-        return False
+    def settle(self) -> bool:
+        """Reconcile nodes, and start or make room for what waits. True once nothing is left."""
+        while name := self._faulty_nodes.pop_due(self.applier.clock.now):
+            self.reconcile_later(filter(None, [self.state.fleet.nodes.get(name)]))
+        return self._activities.run()
 
-    def announce_again(self, decisions: Iterable[ledger.Decision]) -> None:
-        """Answer for decisions that an earlier leader stored but may not have sent."""
-        touched: dict[str, None] = {}
+    def expire(self, requests_read_until: float) -> bool:
+        """End what has run out of time. True once nothing is left; `Expiry.step` has more."""
+        while self._set_inherited_timers() or self._expiry.step(requests_read_until):
+            if self.budget.is_spent:
+                return False
+        return True
+
+    def announce_again(self, decisions: Iterable[ledger.Decision]) -> Search[None]:
+        """Answer for decisions that an earlier leader committed but may not have sent."""
+        answered = set()
         for decision in decisions:
             if decision["op"] == "command":
                 self.applier.tell(decision["reply"], decision["answer"])
-            elif decision["op"] in ("queue", "grant", "close", "end", "warn", "reprieve"):
-                touched[decision["id"]] = None
-        for request_id in touched:
-            if (found := self.state.find(request_id)) is not None:
-                self.applier.tell(found.reply, replies.present_state(request_id, found))
-            if (lease := self.state.leases.get(request_id)) is not None:
-                self.applier.remind(lease)
+            elif (request_id := str(decision.get("id", ""))) and request_id not in answered:
+                answered.add(request_id)
+                repeat = functools.partial(self.applier.repeat, request_id)
+                self.guarded("answering again", request_id, repeat)
+            if self.budget.charge(1):
+                yield
 
-    def _lapse(self, request_id: str, read_until: float) -> None:
-        applier = self.applier
-        if (lapse_s := applier.lapse_s_of(request_id)) is None:
+    def guarded(self, activity: str, subject: str, step: Callable[[], object]) -> bool:
+        """Take a step that concerns one subject. False if it failed, or is in quarantine."""
+        if self.faults.is_quarantined(activity, subject, self.applier.clock.now):
+            return False
+        try:
+            step()
+        except Exception as error:
+            self.on_fault(activity, subject, error, is_torn=self.applier.is_torn)
+            return False
+        return True
+
+    def on_fault(
+        self, activity: str, subject: Hashable, error: Exception, *, is_torn: bool
+    ) -> None:
+        if isinstance(error, TornStateError):
+            raise error
+        self.budget.charge(200)
+        self.faults.note(activity, subject, error)
+        if is_torn:
+            self.faults.quarantine(activity, subject, self.applier.clock.now)
+            raise TornStateError(f"{activity}: {subject}") from error
+
+    def _set_inherited_timers(self) -> bool:
+        if not self._untimed:
+            return False
+        request_id = self._untimed.pop()
+        self.guarded("setting timers", request_id, lambda: self.applier.inherit(request_id))
+        return True
+
+    def _reconcile(self) -> bool:
+        if self._reconciling is None:
+            if not self._unreconciled:
+                return False
+            node, _ = self._unreconciled.popitem(last=False)
+            self._reconciling = (node, Task(self.reconciler.reconcile(node)))
+        (node, task) = self._reconciling
+        self._reconciling = None
+
+        def advance() -> None:
+            if not task.advance(self.budget):
+                self._reconciling = (node, task)
+
+        # A node whose report cannot be handled may run anything, so it gets no grants.
+        is_faulty = not self.guarded(_RECONCILING, node.name, advance)
+        if is_faulty:
+            self._faulty_nodes.set(node.name, self.applier.clock.now + _RETRY_NODE_S)
+        if self._reconciling is None and node.is_faulty != is_faulty and node.machine:
+            self.state.fleet.set_faulty(node, is_faulty=is_faulty)
+        return True
+
+    def _catch_up(self) -> bool:
+        try:
+            return self.scheduler.catch_up()
+        except Exception as error:
+            self._on_scheduling_fault(_SCHEDULING, error)
+            return not self.budget.is_spent
+
+    def _dispatch(self) -> bool:
+        return self._schedule("dispatching", self.scheduler.dispatch.step)
+
+    def _dispatch_first(self) -> bool:
+        """Start what waits and may start, within the credit. True once nothing more can."""
+        budget = self.budget
+        turn_limit = budget.limit
+        if turn_limit < math.inf:
+            budget.limit = min(turn_limit, budget.spent + self._credit)
+        try:
+            while self._dispatch():
+                if budget.is_spent:
+                    return False
+            return True
+        finally:
+            budget.limit = turn_limit
+
+    def _schedule(self, activity: str, step: Callable[[float], Placement | Preempt | bool]) -> bool:
+        """Take one step of the scheduler, and decide on what it proposes."""
+        clock = self.applier.clock
+        if self._paused_until and self._paused_until.get(activity, clock.now) > clock.now:
+            return False
+        try:
+            if not self.scheduler.catch_up():
+                return True
+            proposal = bool(self.state.queue) and step(clock.wall)
+        except Exception as error:
+            self._on_scheduling_fault(activity, error)
+            return True
+        if isinstance(proposal, Placement):
+            request_id = proposal.waiting.id
+            if not self.guarded("granting", request_id, lambda: self._start(proposal)):
+                self._reject(request_id)
+        if isinstance(proposal, Preempt):
+            request_id = proposal.victim.id
+            if not self.guarded("preempting", request_id, lambda: self._evict(proposal)):
+                self._reject(proposal.waiting.id)
+        return bool(proposal)
+
+    def _start(self, start: Placement) -> None:
+        """A search that took several turns may have been overtaken. It is then made again."""
+        if self.state.queue.get(start.waiting.id) is not start.waiting:
             return
-        detail = f"its sender was not heard from for {lapse_s:g} s"
-        if (due := applier.restarted_at + lapse_s) > read_until:
-            applier.lapses.set(request_id, due)
-        elif waiting := self.state.queue.get(request_id):
-            applier.close(waiting, "rejected", "lapsed", detail)
-        else:
-            applier.end(self.state.leases[request_id], "lapsed", detail)
-
-    def _end_on_time(self, request_id: str) -> None:
-        lease = self.state.leases[request_id]
-        if lease.eviction and lease.eviction.end_at == lease.ends_by:
-            self.applier.end(lease, lease.eviction.reason, lease.eviction.detail)
-        else:
-            self.applier.end(lease, "max_runtime", f"ran for {lease.terms.max_runtime_s:g} s")
-
-    def _give_up(self, request_id: str) -> None:
-        waiting = self.state.queue.get(request_id)
-        if waiting is None:
+        if self.scheduler.is_outdated(start):
+            self.scheduler.retry(start)
             return
-        outcome = self.scheduler.explain(waiting.terms, self.applier.clock.wall, request_id)
-        why = outcome if isinstance(outcome, Explanation) else waiting
-        detail = f"not granted within {waiting.terms.wait_s:g} s: {why.detail}"
-        self.applier.close(waiting, "rejected", why.reason, detail)
+        try:
+            self.applier.grant(start.waiting, start.slots)
+        except OverbookedError:
+            if self.scheduler.is_current(start):
+                raise
+            self.scheduler.retry(start)
+
+    def _evict(self, proposal: Preempt) -> None:
+        waiting, victim, detail = proposal
+        lease = self.state.leases.get(victim.id)
+        if lease and lease.token == victim.token and self.state.queue.get(waiting.id):
+            grace_s = self.state.settings.preemption_grace_s
+            self.applier.evict(lease, "preempted", detail, grace_s, waiting.id)
+
+    def _reject(self, request_id: str) -> None:
+        if waiting := self.state.queue.get(request_id):
+            reject = functools.partial(
+                self.applier.close, waiting, "rejected", "internal", replies.FAULTY
+            )
+            if not self.guarded("rejecting", request_id, reject):
+                self._pause("dispatching")
+
+    def _on_scheduling_fault(self, activity: str, error: Exception) -> None:
+        """Searches only read the state, so it is whole. The scheduler's indexes may not be."""
+        request_id = error.args[0] if isinstance(error, SearchError) else None
+        self.on_fault(_SCHEDULING, request_id or activity, error, is_torn=False)
+        if request_id is None:
+            self._pause(activity)
+        else:
+            self._reject(request_id)
+        now = self.applier.clock.now
+        if now >= self._rebuilt_at + _REBUILD_EVERY_S:
+            self._rebuilt_at = now
+            self.scheduler = Scheduler(self.state, self.budget, self.faults)
+        else:
+            self.scheduler.abandon_searches()
+
+    def _pause(self, activity: str) -> None:
+        """So that a fault with nobody to blame does not take every turn."""
+        self._paused_until[activity] = self.applier.clock.now + _PAUSE_AFTER_FAULT_S

@@ -8,6 +8,7 @@ import hmac
 
 from slotbus.core import replies
 from slotbus.core.applier import Applier
+from slotbus.core.budget import Search
 from slotbus.core.state.leases import Lease
 from slotbus.core.state.node import Node, SlotKey
 from slotbus.messages import SlotReport
@@ -20,14 +21,20 @@ class Reconciler:
         self._state = applier.state
         self._troubles: dict[str, frozenset[str | None]] = {}  # lost devices; None for silence
 
-    def reconcile(self, node: Node) -> None:
+    def reconcile(self, node: Node) -> Search[None]:
+        """A newer row may come while this is suspended, so each step reads the node afresh."""
+        budget = self._applier.budget
+        if self._state.fleet.nodes.get(node.name) is not node or node.machine is None:
+            return
         self._follow_rename(node)
-        self._consider_starts(node)
-        starting = {(report.request_id, report.slot) for report in node.status.starting}
-        for key, reporter in list(node.attached.items()):
+        yield from self._consider_starts(node)
+        for key in list(node.attached):
             # Another machine under the same name knows nothing of these processes.
-            if reporter == node.status.reporter:
-                self._check_attached(node, key, starting)
+            if node.attached.get(key) == node.status.reporter:
+                self._check_attached(node, key)
+            if budget.charge(3):
+                yield
+        budget.charge(8 + len(node.device_use) // 4)
         self._tell_of_troubles(node)
 
     def forget(self, name: str) -> None:
@@ -43,23 +50,22 @@ class Reconciler:
         for earlier in self._state.fleet.predecessors(node) if node.status.is_heard else ():
             if not earlier.status.is_heard and not node.device_use.keys() & earlier.device_use:
                 self._applier.decide("rename", node=earlier.name, to=node.name)
-                if troubles := self._troubles.pop(earlier.name, None):
-                    self._troubles[node.name] = troubles
+                # Its holders are told that it is back, on which they ask where their leases are.
+                self._troubles[node.name] = self._troubles.pop(earlier.name, frozenset()) | {None}
 
-    def _consider_starts(self, node: Node) -> None:
+    def _consider_starts(self, node: Node) -> Search[None]:
         earlier = self.refusals.pop(node.name, {})
-        refusals = {}
-        # A machine that waits for its rename cannot yet be told from the one that has the lease.
-        if not node.status.is_heard or self._state.fleet.predecessors(node):
-            return
-        for report in node.status.starting:
-            ask = report.ask or report.request_id
-            if detail := earlier.get(ask) or self._start(node, report):
-                refusals[ask] = detail
+        for ask in list(node.status.starting):
+            # A machine that waits for its rename cannot yet be told from the one with the lease.
+            if not node.status.is_heard or self._state.fleet.predecessors(node):
+                return
+            report = node.status.starting.get(ask)
+            if report and (detail := earlier.get(ask) or self._start(node, report)):
+                self.refusals.setdefault(node.name, {})[ask] = detail
                 if ask not in earlier:
                     self._applier.decide("refuse", node=node.name, ask=ask, detail=detail)
-        if refusals:
-            self.refusals[node.name] = refusals
+            if self._applier.budget.charge(10):
+                yield
 
     def _start(self, node: Node, report: SlotReport) -> str | None:
         """Attach the slot if it is not yet, or say why not."""
@@ -67,6 +73,7 @@ class Reconciler:
         if lease is None or report.token not in (None, lease.token):
             closed = self._state.closed.get(report.request_id)
             return f"the lease has ended ({closed.reason})" if closed else "there is no such lease"
+        self._applier.budget.charge(len(lease.slots) // 8)
         here = (place for place, slot in enumerate(lease.slots) if slot.node == node.name)
         if (first := next(here, None)) is None:
             return f"the lease is on {lease.slots[0].node}, not on {node.name}"
@@ -82,14 +89,12 @@ class Reconciler:
         self._applier.renew(self._state.leases[lease.id])
         return None
 
-    def _check_attached(
-        self, node: Node, key: SlotKey, starting: set[tuple[str, int | None]]
-    ) -> None:
+    def _check_attached(self, node: Node, key: SlotKey) -> None:
         token, place = key
         request_id = node.slots[key].request_id
         status = node.status
         report = status.started.get(key)
-        is_starting = (request_id, place) in starting or (request_id, None) in starting
+        is_starting = not status.awaiting.isdisjoint([(request_id, place), (request_id, None)])
         is_gone = not is_starting if report is None else not status.is_running(key)
         if (held := self._state.vacating.get(key)) is not None:
             if is_gone and status.applied >= held.seq:
@@ -110,6 +115,7 @@ class Reconciler:
             return
         status = report.exit_status if report else None
         is_clean = report is not None and report.state == "exited" and status == 0
+        self._applier.budget.charge(len(lease.slots) // 8)
         finished = 1 + sum(process.has_exited for process in lease.processes.values())
         if is_clean and finished < len(lease.slots):
             self._applier.decide("exit", id=lease.id, slot=place)
@@ -126,6 +132,7 @@ class Reconciler:
             self._troubles[node.name] = frozenset(now)
         if before == now.keys():
             return
+        self._applier.budget.charge(4 * len(node.slots))
         devices: dict[str, dict[str, None]] = {}
         for held in node.slots.values():
             ids = dict.fromkeys(device.id for device in held.slot.devices)

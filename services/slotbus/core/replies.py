@@ -3,10 +3,18 @@
 from collections.abc import Iterable
 
 from slotbus.core.state.leases import Closed, Lease, Waiting
-from slotbus.core.state.slots import Slot, slot_record
+from slotbus.core.state.slots import Slots, slot_record
 from slotbus.messages import Explanation, Outgoing
 from slotbus.messages.environment import docker_gpus, slot_environment
 from slotbus.messages.ledger import SlotRecord
+
+SEARCHING = "searching"
+FAULTY = "the allocator failed on this message, which is a bug; its log has the cause"
+_UNFINISHED = Explanation(
+    reason="unfinished",
+    detail="the search was too large to finish in a dry run, so it is not known whether it fits",
+    advice=["send it with wait_s=0, which is searched to its end", "ask again in a moment"],
+)
 
 
 def present_state(request_id: str, found: Lease | Waiting | Closed) -> Outgoing:
@@ -69,7 +77,9 @@ def error(request_id: str, reason: str, detail: str) -> Outgoing:
     return _with_reason("error", request_id, reason, detail)
 
 
-def explained(request_id: str, outcome: tuple[Slot, ...] | Explanation) -> Outgoing:
+def explained(request_id: str, outcome: Slots | Explanation | None) -> Outgoing:
+    """None is the outcome of a search that was cut short."""
+    outcome = outcome or _UNFINISHED
     head = {"v": 1, "type": "explained", "request_id": request_id}
     if isinstance(outcome, Explanation):
         return head | {"fits": False} | outcome.model_dump()

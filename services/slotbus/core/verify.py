@@ -1,9 +1,8 @@
 """The check of a proposed grant, which shares no code with the placement that proposed it."""
 
-from collections.abc import Mapping, Sequence
-
 from slotbus.core.state.node import UNUSED, Node
-from slotbus.core.state.slots import Slot
+from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slot, Slots, taken_by
 from slotbus.resources import UNIT
 
 
@@ -11,11 +10,17 @@ class OverbookedError(RuntimeError):
     """A proposal does not fit the state. Nothing of it has been applied."""
 
 
-def verify(nodes: Mapping[str, Node], slots: Sequence[Slot]) -> None:
-    """Raise unless every slot's node takes grants and has room for it. Changes nothing."""
+def verify(state: PoolState, tenant: str | None, slots: Slots) -> None:
+    """Raise unless every slot's node takes grants and has room, and the tenant may have them."""
+    tenants = state.tenants
+    if tenant in tenants.limits and not tenants.may_borrow(tenant):
+        taken = taken_by(slots)
+        for name, left in tenants.headroom(tenant).items():
+            if name in taken and taken[name] > left:
+                raise OverbookedError(f"tenant {tenant} would be over its limit of {name}")
     earlier: dict[str, tuple[Node, Slot]] = {}  # for a node that gets several of the slots
     for slot in slots:
-        node = nodes.get(slot.node)
+        node = state.fleet.nodes.get(slot.node)
         if node is None or node.unschedulable is not None:
             raise OverbookedError(f"{slot.node} is {node.unschedulable if node else 'absent'}")
         if slot.node in earlier:

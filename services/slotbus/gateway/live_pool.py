@@ -6,7 +6,6 @@ An error about one row costs that row alone.
 import asyncio
 import re
 import time
-from collections.abc import Callable
 
 from slotbus.bus import Bus
 from slotbus.client.slot_table import NewestRows
@@ -25,24 +24,6 @@ QUIET_S = 6.0
 _RECHECK_S = 5.0
 
 
-class _ContainedMirror(Mirror):
-    """Goes on reading the slot table after a row that raises an error."""
-
-    def __init__(
-        self,
-        bus: Bus,
-        failures: Failures,
-        on_table: Callable[[TableEvent], None],
-        on_batch: Callable[[Batch], None],
-    ) -> None:
-        super().__init__(bus, on_table=on_table, on_batch=on_batch)
-        self._failures = failures
-
-    def _observe(self, event: TableEvent) -> None:
-        with self._failures.contained("reading a row", node=getattr(event, "node", "")):
-            super()._observe(event)
-
-
 class LivePool:
     """Call `load`, then `follow`. Ages go by this machine's monotonic clock where they can."""
 
@@ -52,7 +33,9 @@ class LivePool:
         self.failures = failures or Failures(Vitals())
         self.name = bus.settings.prefix
         self.idle_after_s = idle_after_s
-        self.mirror = _ContainedMirror(bus, self.failures, self._on_table, self._on_batch)
+        self.mirror = Mirror(
+            bus, on_table=self._on_table, on_batch=self._on_batch, failures=self.failures
+        )
         self.table = NewestRows()
         self.rows = self.table.rows
         self.usage: dict[str, dict[str, DeviceUsage]] = {}

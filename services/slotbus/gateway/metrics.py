@@ -74,7 +74,7 @@ class PoolMetrics(Collector):
         known = {
             *tenants.quotas,
             *tenants.usage,
-            *(x.terms.tenant for x in state.queue.table.lanes),
+            *state.queue.per_tenant,
         }
         names = sorted(known, key=lambda t: (t not in tenants.quotas, t or ""))[:_MOST_TENANTS]
         for metric, meaning, by_tenant in (
@@ -87,7 +87,7 @@ class PoolMetrics(Collector):
                 for name, units in by_tenant.get(tenant, {}).items()
             }
             yield _family(metric, meaning, amounts, "tenant", "resource")
-        queued = {tenant or "": state.queue.count(tenant) for tenant in names}
+        queued = {tenant or "": state.queue.per_tenant[tenant] for tenant in names}
         yield _family("tenant_queued", "A tenant's waiting requests", queued, "tenant")
 
 

@@ -59,7 +59,8 @@ class History:
         }
 
     def _is_wanted(self, grant: Grant) -> bool:
-        query, terms = self._query, grant["terms"]
+        query = self._query
+        terms = grant["terms"]
         return (
             query.tenant in (None, terms.get("tenant"))
             and query.owner in (None, terms.get("owner"))
@@ -67,7 +68,8 @@ class History:
         )
 
     def _count(self, grant: Grant, end: End | None, ended_at: float) -> None:
-        query, tenant = self._query, grant["terms"].get("tenant")
+        query = self._query
+        tenant = grant["terms"].get("tenant")
         if ended_at < query.since or grant["at"] > query.until:
             return
         seconds = max(0.0, min(ended_at, query.until) - max(grant["at"], query.since))

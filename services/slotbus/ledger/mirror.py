@@ -5,13 +5,20 @@ import contextlib
 from collections.abc import Callable
 
 from slotbus.bus import Bus, OffsetGoneError, Record, persistently
+from slotbus.core.faults import Faults
 from slotbus.core.queueing.scheduler import Scheduler
+from slotbus.core.state.leases import Waiting
 from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.slots import Slots
 from slotbus.ledger import store
 from slotbus.ledger.follower import Follower
-from slotbus.ledger.table_feed import ROWS, TableEvent, TableFeed
-from slotbus.messages import Progress, topics
+from slotbus.ledger.table_feed import TableEvent, TableFeed
+from slotbus.messages import Explanation, Progress, topics
 from slotbus.messages.ledger import Batch
+from slotbus.runtime.failures import Failures
+from slotbus.runtime.vitals import Vitals
+
+_MOST_WORK_TO_EXPLAIN = 1_000_000
 
 
 class Mirror:
@@ -24,9 +31,14 @@ class Mirror:
         with_table: bool = True,
         on_table: Callable[[TableEvent], None] | None = None,
         on_batch: Callable[[Batch], None] | None = None,
+        failures: Failures | None = None,
     ) -> None:
-        self._bus, self._with_table = bus, with_table
-        self._on_table, self._on_batch = on_table, on_batch
+        self._bus = bus
+        self._with_table = with_table
+        self._on_table = on_table
+        self._on_batch = on_batch
+        self._failures = failures or Failures(Vitals())
+        self._faults = Faults()
         self._follower = Follower()
         self._table = TableFeed(bus, self._observe)
         self._scheduler: Scheduler | None = None
@@ -49,13 +61,13 @@ class Mirror:
         tip = self._follower.chain.tip
         return None if tip.resigns else tip.leader
 
-    @property
-    def scheduler(self) -> Scheduler:
-        """The allocator's own matcher over this copy, to explain with."""
+    def explain(self, waiting: Waiting) -> Slots | Explanation | None:
+        """What the allocator's own scheduler says of a request. None if that is a long search."""
         self.state.fleet.set_time(self.wall)
         if self._scheduler is None:
-            self._scheduler = Scheduler(self.state)
-        return self._scheduler
+            self._scheduler = Scheduler(self.state, faults=self._faults)
+        self._scheduler.recover_nominations(self.wall)
+        return self._scheduler.explain(waiting.terms, self.wall, waiting.id, _MOST_WORK_TO_EXPLAIN)
 
     async def load(self) -> None:
         table = [topics.SLOT_TABLE] if self._with_table else []
@@ -81,7 +93,8 @@ class Mirror:
         follower = await store.restore(self._bus, PoolState())
         async for record in store.records_to_end(self._bus, follower.chain.next_offset):
             follower.feed(record.offset, record.timestamp, record.value)
-        self._follower, self._scheduler = follower, None
+        self._follower = follower
+        self._scheduler = None
         if self._with_table:
             await self._table.catch_up()
         self.state.fleet.set_time(self.wall)
@@ -105,15 +118,31 @@ class Mirror:
             self._on_batch(batch)
 
     def _observe(self, event: TableEvent) -> None:
-        observe(self.state, event)
+        observe(self.state, event, self._faults)
+        report(self._faults, self._failures)
         if self._on_table:
-            self._on_table(event)
+            with self._failures.contained("reading a row", node=getattr(event, "node", "")):
+                self._on_table(event)
 
 
-def observe(state: PoolState, event: TableEvent) -> None:
-    if isinstance(event, ROWS):
-        state.fleet.observe(event)
-    elif isinstance(event, Progress):
+def report(faults: Faults, failures: Failures) -> None:
+    """Count and log the bugs that the core has caught."""
+    while faults.caught:
+        activity, subject, error = faults.caught.popleft()
+        failures.note(activity, error, subject=str(subject))
+
+
+def observe(state: PoolState, event: TableEvent, faults: Faults) -> str | None:
+    """Give the fleet a record of the slot table. Returns the name of the node that it changed."""
+    if isinstance(event, Progress):
         state.fleet.observe_progress(event)
-    else:
+        return None
+    if isinstance(event, str):
         state.fleet.observe_removal(event)
+        return event
+    try:
+        return event.node if state.fleet.observe(event) else None
+    except Exception as error:
+        faults.note("reading a row", event.node, error)
+        state.fleet.observe_failure(event)
+        return None

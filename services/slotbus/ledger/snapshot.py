@@ -19,7 +19,8 @@ class Snapshot:
     """The state at this moment, which must be the end of the batch `batch_id`."""
 
     def __init__(self, state: PoolState, batch_id: str) -> None:
-        self.id, self.seq = batch_id, state.seq
+        self.id = batch_id
+        self.seq = state.seq
         self.size = 0
         self._decisions = capture(state)
         self._digest = hashlib.sha256()
@@ -31,7 +32,8 @@ class Snapshot:
             header = {"v": 1, "type": "slice", "snapshot": self.id, "index": self._count}
             raw = with_decisions(header, decisions)
             self._digest.update(raw)
-            self._count, self.size = self._count + 1, self.size + len(raw)
+            self._count = self._count + 1
+            self.size = self.size + len(raw)
             yield slice_key(self.id, self._count - 1), raw
 
     def manifest(self, tip: Tip, ledger_bytes: int, first: int, last: int) -> SnapshotManifest:
@@ -82,7 +84,8 @@ def apply_slice(state: PoolState, raw: bytes) -> None:
 
 def chain_at(manifest: SnapshotManifest) -> Chain:
     """A manifest is written only after its batch was announced."""
-    number, offsets = manifest["number"], manifest["offsets"]
+    number = manifest["number"]
+    offsets = manifest["offsets"]
     tip = Tip(number, manifest["snapshot"], manifest["ledger_offset"], manifest["at"])
     tip = tip._replace(offsets=offsets, announced=number, announced_offsets=offsets)
     return Chain(tip, manifest["ledger_bytes"])
@@ -106,6 +109,7 @@ def _packed_in_groups(decisions: Iterable[Decision]) -> Iterator[list[bytes]]:
         size += len(group[-1])
         if size >= SLICE_BYTES:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
     if group:
         yield group

@@ -43,7 +43,8 @@ async def read_range(bus: Bus, partition: Partition, start: int, end: int) -> As
 
 async def read_manifests(bus: Bus) -> list[tuple[int, SnapshotManifest]]:
     """With their offsets, from the oldest batch to the newest."""
-    start, end = await bus.start_offsets([MANIFESTS]), await bus.end_offsets([MANIFESTS])
+    start = await bus.start_offsets([MANIFESTS])
+    end = await bus.end_offsets([MANIFESTS])
     found = {}
     async for record in read_range(bus, MANIFESTS, start[MANIFESTS], end[MANIFESTS]):
         try:
@@ -58,7 +59,8 @@ async def read_manifests(bus: Bus) -> list[tuple[int, SnapshotManifest]]:
 
 async def read_slices(bus: Bus, manifest: SnapshotManifest, *, keep: bool) -> list[bytes] | None:
     """None if the snapshot is not whole. Without `keep` it is only checked."""
-    check, slices = SliceCheck(manifest), []
+    check = SliceCheck(manifest)
+    slices = []
     with contextlib.suppress(OffsetGoneError):
         span = (manifest["first_offset"], manifest["last_offset"] + 1)
         async for record in read_range(bus, SLICES, *span):
@@ -108,7 +110,8 @@ def lost_ledger(evidence: str) -> LedgerError:
 
 
 async def _check_anchor(bus: Bus, manifest: SnapshotManifest) -> None:
-    offset, batch_id = manifest["ledger_offset"], None
+    offset = manifest["ledger_offset"]
+    batch_id = None
     async for record in read_range(bus, LEDGER, offset, offset + 1):
         with contextlib.suppress(MessageError):
             batch_id = unpack(record.value).get("id")

@@ -58,7 +58,7 @@ def in_queue_order(mirror: Mirror) -> list[Waiting]:
 
 
 def waiting_view(mirror: Mirror, waiting: Waiting) -> View:
-    outcome = mirror.scheduler.explain(waiting.terms, mirror.wall, waiting.id)
+    outcome = mirror.explain(waiting)
     # If it fits, the grant is on its way.
     why = outcome if isinstance(outcome, Explanation) else waiting
     return {
@@ -80,14 +80,14 @@ def explain_view(mirror: Mirror, request_id: str) -> View | None:
     if not isinstance(found, Waiting):
         answer = replies.present_state(request_id, found)
         return answer | {"state": answer["type"]}
-    outcome = mirror.scheduler.explain(found.terms, mirror.wall, request_id)
+    outcome = mirror.explain(found)
     waited_s = _elapsed(found.at, mirror.wall)
     return replies.explained(request_id, outcome) | {"state": "queued", "waited_s": waited_s}
 
 
 def tenant_views(mirror: Mirror) -> list[View]:
     tenants = mirror.state.tenants
-    waiting = (lane.terms.tenant for lane in mirror.state.queue.table.lanes)
+    waiting = mirror.state.queue.per_tenant
     names = sorted({name for name in (*tenants.quotas, *tenants.usage, *waiting) if name})
     views = []
     for name in names:
@@ -101,7 +101,7 @@ def tenant_views(mirror: Mirror) -> list[View]:
                 "max_priority": quota["max_priority"] if quota else None,
                 "has_key": bool(quota and quota["key_hash"]),
                 "used": ResourceProfile.from_units(tenants.usage.get(name, {})).to_wire(),
-                "queued": mirror.state.queue.count(name),
+                "queued": mirror.state.queue.per_tenant[name],
             }
         )
     return views

@@ -6,12 +6,13 @@ from slotbus.core.state.machine import Card, Machine
 from slotbus.messages.constraints import Constraint
 
 NODE = "node"
+CARD_FIELDS = ("model", "memory", "index", "id")
 
 
 def card_values(machine: Machine, card: Card, name: str) -> list[str]:
     values = [card.attributes[name]] if name in card.attributes else []
     resource, _, field = name.rpartition(".")
-    if resource == card.resource and field in ("model", "memory", "index", "id"):
+    if resource == card.resource and field in CARD_FIELDS:
         if (value := getattr(card, field)) is not None:
             values.append(str(value))
         if field == "model" and name in machine.attributes:

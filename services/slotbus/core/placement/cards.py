@@ -41,7 +41,8 @@ def metered_part(node: Node, card: Card, amounts: Mapping[str, int]) -> DeviceSh
     """`amounts` of a card that is sold by amounts, if it has them all."""
     if card.capacity is None or card.state != "ok" or card.id in node.excluded:
         return None
-    capacity, use = card.capacity.units, node.device_use.get(card.id, UNUSED)
+    capacity = card.capacity.units
+    use = node.device_use.get(card.id, UNUSED)
     used = use.amounts.units
     if use.share >= UNIT or any(
         used.get(name, 0) + units > capacity.get(name, 0) for name, units in amounts.items()
@@ -56,7 +57,8 @@ def drawn_by(card: Card, part: DeviceShare) -> dict[str, int]:
     """What using `part` of the card takes from the node besides, such as cpu."""
     if card.draws is None:
         return {}
-    taken, whole = part.share, UNIT
+    taken = part.share
+    whole = UNIT
     if part.amounts is not None and card.capacity is not None:
         taken = part.amounts.units.get(card.resource, 0)
         whole = card.capacity.units.get(card.resource, 1)

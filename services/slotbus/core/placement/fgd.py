@@ -21,6 +21,7 @@ class Fgd(Policy):
     """A fragment is free GPU that a request drawn from the popular ones could not use."""
 
     most_scored = 256
+    work_per_score = 30
 
     def __init__(self) -> None:
         self._popular: list[tuple[Shape, float]] = []
@@ -30,7 +31,9 @@ class Fgd(Policy):
         weights: dict[Shape, float] = defaultdict(float)
         for shape, weight in lesson.mix.items():
             weights[_as_published(shape)] += weight
-        popular, covered, wanted = [], 0.0, _POPULAR * sum(weights.values())
+        popular = []
+        covered = 0.0
+        wanted = _POPULAR * sum(weights.values())
         for shape in sorted(weights, key=lambda shape: -weights[shape]):
             if covered < wanted:
                 popular.append(shape)
@@ -40,7 +43,9 @@ class Fgd(Policy):
         return True
 
     def cost(self, vacancy: Vacancy, ask: Ask) -> tuple[float, int]:
-        kind, rooms, cpu = vacancy.kind, vacancy.rooms, vacancy.cpu - ask.cpu
+        kind = vacancy.kind
+        rooms = vacancy.rooms
+        cpu = vacancy.cpu - ask.cpu
         if vacancy.memo is None:
             vacancy.memo = self._fragments(kind, vacancy.cpu, rooms)
         if ask.share:
@@ -50,7 +55,8 @@ class Fgd(Policy):
                 if room >= ask.share and room not in rooms[i - 1 : i]
             )
         else:
-            after, room = self._fragments(kind, cpu, rooms[: len(rooms) - ask.cards]), 0
+            after = self._fragments(kind, cpu, rooms[: len(rooms) - ask.cards])
+            room = 0
         # As published, the change is squeezed into a whole score from 0 to 100.
         return -math.floor(100 / (1 + math.exp(min(50, after - vacancy.memo)))), room
 

@@ -1,69 +1,37 @@
 """All the slots of a shape on a list of nodes, or none."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
+from slotbus.core.budget import Search
 from slotbus.core.placement.attributes import NODE, node_values
-from slotbus.core.placement.cards import room_on
-from slotbus.core.placement.matcher import available, match, profile_on
+from slotbus.core.placement.trials import Trials, cost_of_match, most_slots
 from slotbus.core.state.node import Node
-from slotbus.core.state.slots import Slot
+from slotbus.core.state.slots import Slot, Slots
 from slotbus.core.state.terms import Shape
-from slotbus.messages import PoolSettings
 from slotbus.messages.constraints import Constraint
-from slotbus.messages.limits import MAX_SLOTS_PER_NODE
-from slotbus.resources import GPU
 
 # An augmenting path is followed by recursion. Longer ones need as many values on shared nodes.
 _LONGEST_PATH = 200
 
 
-def fit_gang(
-    nodes: Iterable[Node], shape: Shape, settings: PoolSettings
-) -> tuple[Slot, ...] | None:
-    """Uses earlier nodes first, as they are booked now, open or not. Leaves them unchanged."""
+def fit_gang(trials: Trials, nodes: Iterable[Node], shape: Shape) -> Search[Slots | None]:
+    """Uses earlier nodes first, as they are booked now, whether or not they take grants."""
     if shape.pack_by is None:
-        return _fit_group(nodes, shape, settings)
-    for value, group in _by_value(nodes, shape.pack_by).items():
-        if sum(most_slots(node, shape) for node in group) < shape.count:
-            continue
-        if slots := _fit_group(group, _with_value(shape, shape.pack_by, value), settings):
+        return (yield from _GangTrial(trials, shape).fit(nodes))
+    groups: dict[str, list[Node]] = {}
+    room: dict[str, int] = {}
+    for node in nodes:
+        for value in _values(node, shape.pack_by):
+            groups.setdefault(value, []).append(node)
+            room[value] = room.get(value, 0) + most_slots(node, shape)
+        if trials.budget.charge(cost_of_match(node, shape)):
+            yield
+    for value in (value for value in groups if room[value] >= shape.count):
+        trial = _GangTrial(trials, _with_value(shape, shape.pack_by, value))
+        if slots := (yield from trial.fit(groups[value])):
             return slots
     return None
-
-
-def most_slots(node: Node, shape: Shape) -> int:
-    """By amounts alone. It is exact if one slot fits, and takes no device and no item."""
-    if (machine := node.machine) is None:
-        return 0
-    units = profile_on(machine, shape).units
-    limits = [available(node, machine, name, shape.role) // units[name] for name in units]
-    if shape.gpu_memory:
-        rooms = (room_on(node, card)[1] for card in machine.cards.get(GPU, ()))
-        limits.append(sum(room // shape.gpu_memory for room in rooms))
-    return max(0, min([MAX_SLOTS_PER_NODE - node.slot_count, *limits]))
-
-
-def _fit_group(
-    nodes: Iterable[Node], shape: Shape, settings: PoolSettings
-) -> tuple[Slot, ...] | None:
-    trial = _Trial(shape, settings)
-    try:
-        if shape.spread_by is None:
-            trial.fill(nodes)
-        else:
-            trial.spread(nodes, shape.spread_by)
-        return trial.slots() if trial.is_complete() else None
-    finally:
-        trial.undo()
-
-
-def _by_value(nodes: Iterable[Node], name: str) -> dict[str, list[Node]]:
-    groups: dict[str, list[Node]] = {}
-    for node in nodes:
-        for value in _values(node, name):
-            groups.setdefault(value, []).append(node)
-    return groups
 
 
 def _values(node: Node, name: str) -> list[str]:
@@ -77,84 +45,81 @@ def _with_value(shape: Shape, name: str, value: str) -> Shape:
     return dataclasses.replace(shape, constraints=constraints)
 
 
-class _Trial:
-    """Slots that are booked on their nodes only until `undo`."""
+class _GangTrial:
+    """Slots that are booked on copies of their nodes."""
 
-    def __init__(self, shape: Shape, settings: PoolSettings) -> None:
-        self._shape, self._settings = shape, settings
+    def __init__(self, trials: Trials, shape: Shape) -> None:
+        self._trials = trials
+        self._shape = shape
+        self._copies: dict[Node, Node] = {}
         self._held: dict[Node, dict[str | int, Slot]] = {}  # by spread value, or by number
-        self._count = 0
+        self._missing = shape.count
+        self._offers: dict[str, list[Node]] = {}  # the nodes that have each value to spread by
 
-    def is_complete(self) -> bool:
-        return self._count == self._shape.count
+    def fit(self, nodes: Iterable[Node]) -> Search[Slots | None]:
+        name = self._shape.spread_by
+        yield from self._fill(nodes) if name is None else self._spread(nodes, name)
+        slots = (slot for held in self._held.values() for slot in held.values())
+        return None if self._missing else tuple(slots)
 
-    def slots(self) -> tuple[Slot, ...]:
-        return tuple([slot for held in self._held.values() for slot in held.values()])
-
-    def undo(self) -> None:
-        for node, held in self._held.items():
-            for key in list(held):
-                self._drop(node, key)
-
-    def fill(self, nodes: Iterable[Node]) -> None:
+    def _fill(self, nodes: Iterable[Node]) -> Search[None]:
         """The slots are alike, so taking all that each node holds loses nothing."""
         for node in nodes:
-            while self._take(node, self._count, self._shape):
-                if self.is_complete():
+            while (yield from self._take(node, self._missing, self._shape)):
+                if not self._missing:
                     return
 
-    def spread(self, nodes: Iterable[Node], name: str) -> None:
-        offers: dict[str, list[Node]] = {}
+    def _spread(self, nodes: Iterable[Node], name: str) -> Search[None]:
         seated: set[str] = set()
         for node in nodes:
+            if self._trials.budget.charge(cost_of_match(node, self._shape)):
+                yield
             for value in _values(node, name):
-                offers.setdefault(value, []).append(node)
+                self._offers.setdefault(value, []).append(node)
                 if value in seated:
                     continue
-                if self._take(node, value, _with_value(self._shape, name, value)):
+                if (yield from self._take(node, value, _with_value(self._shape, name, value))):
                     seated.add(value)
-                    if self.is_complete():
+                    if not self._missing:
                         return
-        for value in offers if len(offers) >= self._shape.count else ():
-            if (
-                value not in seated
-                and self._seat(value, name, offers, set())
-                and self.is_complete()
-            ):
-                return
+        for value in self._offers if len(self._offers) >= self._shape.count else ():
+            if self._missing and value not in seated:
+                yield from self._seat(value, name, set())
 
-    def _seat(self, value: str, name: str, offers: dict[str, list[Node]], seen: set[str]) -> bool:
+    def _seat(self, value: str, name: str, seen: set[str]) -> Search[bool]:
         """A node with several values, such as two models, may have to hand one to another node."""
         seen.add(value)
         shape = _with_value(self._shape, name, value)
-        nodes: Sequence[Node] = offers[value]
-        if any(self._take(node, value, shape) for node in nodes):
-            return True
-        for node in nodes if len(seen) < _LONGEST_PATH else ():
+        for node in self._offers[value]:
+            if (yield from self._take(node, value, shape)):
+                return True
+        for node in self._offers[value] if len(seen) < _LONGEST_PATH else ():
             for other in map(str, list(self._held.get(node, ()))):
-                if other in seen or len(offers[other]) == 1:
+                if other in seen or len(self._offers[other]) == 1:
                     continue
                 displaced = self._drop(node, other)
-                if self._take(node, value, shape):
-                    if self._seat(other, name, offers, seen):
+                if (yield from self._take(node, value, shape)):
+                    if (yield from self._seat(other, name, seen)):
                         return True
                     self._drop(node, value)
                 self._hold(node, other, displaced)
         return False
 
-    def _take(self, node: Node, key: str | int, shape: Shape) -> bool:
-        slot = match(node, shape, self._settings)
-        if isinstance(slot, Slot):
+    def _take(self, node: Node, key: str | int, shape: Shape) -> Search[bool]:
+        slot = yield from self._trials.match(self._copies.get(node, node), shape)
+        if slot is not None:
             self._hold(node, key, slot)
-        return isinstance(slot, Slot)
+        return slot is not None
 
     def _hold(self, node: Node, key: str | int, slot: Slot) -> None:
-        node.book(slot, self._shape.role, 1)
+        if node not in self._copies:
+            self._copies[node] = self._trials.without(node)
+        self._copies[node].book(slot, self._shape.role, 1)
         self._held.setdefault(node, {})[key] = slot
-        self._count += 1
+        self._missing -= 1
 
     def _drop(self, node: Node, key: str | int) -> Slot:
         slot = self._held[node].pop(key)
-        node.book(slot, self._shape.role, -1)
-        self._count -= 1
+        self._copies[node].book(slot, self._shape.role, -1)
+        self._missing += 1
         return slot

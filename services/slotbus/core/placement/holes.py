@@ -40,7 +40,9 @@ class Holes:
 
     def glut(self, vacancies: Collection[Vacancy]) -> float:
         """The shares that today's holes wait for, over those to come before the fleet is full."""
-        waste, awaited, free = self.waste(0), 0.0, 0.0
+        waste = self.waste(0)
+        awaited = 0.0
+        free = 0.0
         for vacancy in vacancies:
             for room in vacancy.rooms:
                 usable = (room / UNIT - waste[room // STEP]) * len(vacancy.places)

@@ -7,7 +7,7 @@ from slotbus.core.placement import waste_model
 from slotbus.core.placement.holes import STEP, Holes
 from slotbus.core.placement.policy import Lesson, Policy
 from slotbus.core.placement.vacancies import Ask, Kind, Vacancy
-from slotbus.core.placement.waste_model import Hunger, Large
+from slotbus.core.placement.waste_model import Large, StrandedCapacity
 from slotbus.resources import UNIT
 
 _MOST_COPIES = 16
@@ -17,8 +17,8 @@ class Weights(NamedTuple):
     patience: float = 30.0  # how many requests a hole on a card waits for its best piece
     turnover: float = 0.6  # how much less it waits where leases end
     glut: float = 0.15  # and where holes outnumber the shares to come
-    hunger: float = 0.5  # of free GPU that the node's CPU or memory cannot feed
-    hunger_ignored: float = 0.03
+    stranded: float = 0.5  # of free GPU that the node's CPU or memory cannot feed
+    stranded_ignored: float = 0.03
     model: float = 1.2  # of free GPU of a kind that constrained requests will use up
     large: float = 0.2  # of room for multi-card requests, by their volume
     scarce: float = 0.3  # of such room where it is running out
@@ -48,14 +48,17 @@ class LeastWaste(Policy):
 
     def learn(self, lesson: Lesson) -> bool:
         mix, vacancies, turnover = lesson
-        weights, demands = self._weights, waste_model.demands_of(mix, vacancies)
+        weights = self._weights
+        demands = waste_model.demands_of(mix, vacancies)
         holes = Holes(demands, weights.patience)
         haste = weights.turnover * turnover + weights.glut * holes.glut(vacancies)
         self._holes = holes.waste(min(1.0, haste))
         cpus = [(demand.ask.cpu / demand.ask.gpu, demand.volume) for demand in demands]
         memories = [(demand.ask.memory / demand.ask.gpu, demand.volume) for demand in demands]
-        self._cpu_hunger = Hunger(cpus, weights.hunger_ignored, weights.hunger)
-        self._memory_hunger = Hunger(memories, weights.hunger_ignored, weights.hunger)
+        self._stranded_by_cpu = StrandedCapacity(cpus, weights.stranded_ignored, weights.stranded)
+        self._stranded_by_memory = StrandedCapacity(
+            memories, weights.stranded_ignored, weights.stranded
+        )
         self._limited = waste_model.limited_pressure(demands, vacancies, weights.returning)
         self._large = waste_model.large_requests(demands, vacancies, weights.prior)
         # Between these amounts a node has room for the same large requests.
@@ -66,8 +69,11 @@ class LeastWaste(Policy):
 
     def cost(self, vacancy: Vacancy, ask: Ask) -> tuple[float, int]:
         cpu, memory, cards, share = ask
-        gpu, idle, kind = vacancy.gpu, vacancy.idle, vacancy.kind
-        cpu, memory = vacancy.cpu - cpu, vacancy.memory - memory
+        gpu = vacancy.gpu
+        idle = vacancy.idle
+        kind = vacancy.kind
+        cpu = vacancy.cpu - cpu
+        memory = vacancy.memory - memory
         if not gpu:
             return (0.0 if kind.gpus else cpu / UNIT), 0
         if (prices := kind.memo) is None:
@@ -78,24 +84,32 @@ class LeastWaste(Policy):
         cost = self._waste(prices, gpu - share - cards * UNIT, cpu, memory) - before
         if not share:
             return cost - self._credit(prices, idle - cards, cpu, memory), 0
-        holes, least, chosen = self._holes, 1e9, 0
+        holes = self._holes
+        least = 1e9
+        chosen = 0
         for room in vacancy.rooms:
             if share <= room < UNIT:
                 change = holes[(room - share) // STEP] - holes[room // STEP]
                 if change < least:
-                    least, chosen = change, room
+                    least = change
+                    chosen = room
         if chosen:
             least -= self._credit(prices, idle, cpu, memory)
         if idle:
             opening = holes[(UNIT - share) // STEP] - self._credit(prices, idle - 1, cpu, memory)
             if opening < least:
-                least, chosen = opening, UNIT
+                least = opening
+                chosen = UNIT
         return cost + least, chosen
 
     def _waste(self, prices: _Prices, gpu: int, cpu: int, memory: int) -> float:
         if not gpu:
             return 0.0
-        return self._cpu_hunger(gpu, cpu) + self._memory_hunger(gpu, memory) - gpu * prices.per_unit
+        return (
+            self._stranded_by_cpu(gpu, cpu)
+            + self._stranded_by_memory(gpu, memory)
+            - gpu * prices.per_unit
+        )
 
     def _credit(self, prices: _Prices, idle: int, cpu: int, memory: int) -> float:
         if idle < 2:

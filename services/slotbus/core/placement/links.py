@@ -11,6 +11,7 @@ _PCIE = {"PIX": 5, "PXB": 4, "PHB": 3, "NODE": 2, "SYS": 0}
 _NVLINK = 10
 # Above this many subsets, sets are grown greedily from a few seeds instead of all being tried.
 _MOST_SUBSETS = 2000
+_MOST_PAIRS = 60_000  # over all the subsets
 _MOST_SEEDS = 8
 _MOST_CONSIDERED = 64
 
@@ -60,7 +61,8 @@ def _choose(
         inside = [strength[a][b] for a, b in itertools.combinations(chosen, 2)]
         return min(inside, default=0), sum(inside), -sum(ties[place] for place in chosen)
 
-    if math.comb(len(links), count) <= _MOST_SUBSETS:
+    subsets = math.comb(len(links), count)
+    if subsets <= _MOST_SUBSETS and subsets * math.comb(count, 2) <= _MOST_PAIRS:
         return max(itertools.combinations(places, count), key=merit)
     seeds = places[:: math.ceil(len(links) / _MOST_SEEDS)]
     return max((_grown(strength, seed, count) for seed in seeds), key=merit)

@@ -140,7 +140,9 @@ def shortage(
     node: Node, machine: Machine, units: Mapping[str, int], role: str | None
 ) -> Obstacle | None:
     """The resource of which the largest part is missing."""
-    total, used, worst = machine.total.units, node.used, None
+    total = machine.total.units
+    used = node.used
+    worst = None
     for name, wanted in units.items():
         if machine.reserved:
             free = available(node, machine, name, role)
@@ -169,7 +171,8 @@ def _picks(
     count, fraction = divmod(wanted, UNIT)
     # One process can use only one MIG slice, so slices are no answer to "several GPUs".
     takes_slices = count == 1 or any(c.name.startswith("gpu.mig") for c in shape.constraints)
-    use, cordons = node.device_use, node.excluded
+    use = node.device_use
+    cordons = node.excluded
     idle = [
         card
         for card in cards
@@ -201,7 +204,8 @@ def _shared_picks(
         taken_share, taken_memory = booking(card.memory, share, memory)
         if taken_share <= free_share and taken_memory <= free_memory:
             # The smallest share first: it leaves most of the node's total to a gang's other slots.
-            order, cost = (free_share != room, taken_share, free_share), (taken_share, card.draws)
+            order = (free_share != room, taken_share, free_share)
+            cost = (taken_share, card.draws)
             if cost not in best or order < best[cost][0]:
                 best[cost] = order, card, taken_share, taken_memory
     if not best:

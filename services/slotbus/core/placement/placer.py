@@ -1,243 +1,193 @@
-"""Chooses where a shape goes: the policy ranks vacancies, and the matcher has the last word."""
+"""Chooses where a shape goes: filters rule nodes out, the policy ranks, the matcher decides."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterator
 
-from slotbus.core.placement.attributes import NODE
-from slotbus.core.placement.census import Census, Member
+import numpy as np
+
+from slotbus.core.budget import Search
+from slotbus.core.placement import node_index as columns
+from slotbus.core.placement.columns import Mask
+from slotbus.core.placement.filters import Filters, lowest_first
 from slotbus.core.placement.gangs import fit_gang
-from slotbus.core.placement.matcher import match, profile_on, shortage
 from slotbus.core.placement.mix import Mix
+from slotbus.core.placement.node_index import NodeIndex, Shelf
 from slotbus.core.placement.policies import make_policy
 from slotbus.core.placement.policy import Lesson
-from slotbus.core.placement.ranking import Entry, Ranking, ask_on, score
-from slotbus.core.placement.vacancies import Vacancy, ask_of
+from slotbus.core.placement.ranking import Ranking, Scorer
+from slotbus.core.placement.trials import Trials
+from slotbus.core.placement.vacancies import Vacancy, ask_of, is_known_to_kinds
 from slotbus.core.state.node import Node
-from slotbus.core.state.pool_state import PoolState
-from slotbus.core.state.slots import Slot
+from slotbus.core.state.slots import Slots
 from slotbus.core.state.terms import Shape
+from slotbus.resources import GPU
 
 _MOST_RANKED_SHAPES = 1024
 _MOST_ENTRIES = 250_000
 _TRIM_EVERY = 64
 _MOST_REFUSED = 50_000
-
-Slots = tuple[Slot, ...]
+# A shelf that is shorter than this costs less to read through than to filter.
+_SHORT_SHELF = 200
+# Where no ranking is kept, this many of the nodes that changed last are ranked first.
+_FIRST_BATCH = 128
+_LARGEST_BATCH = 512
+_MOST_VACANCIES_TAUGHT = 1500
+_LEARNING = 10_000
 
 
 class Placer:
-    """Do not ask it while a node has a trial booking: it would remember what it saw."""
-
-    def __init__(self, state: PoolState) -> None:
-        self._state, self._settings = state, state.settings
-        self._census = Census(state.fleet)
-        self._generation = self._census.generation
+    def __init__(self, index: NodeIndex, filters: Filters, trials: Trials) -> None:
+        self._index = index
+        self._filters = filters
+        self._trials = trials
+        self._settings = trials.state.settings
         self._mix = Mix()
-        self._policy = make_policy(state.settings.policy)
+        self._policy = make_policy(self._settings.policy)
         self._is_lesson_due = False
-        self._rankings: OrderedDict[Shape, list[Ranking]] = OrderedDict()  # the latest used last
-        self._refused: set[Shape] = set()  # since a node last gained
+        self._rankings: OrderedDict[Shape, list[tuple[Ranking, Shelf]]] = OrderedDict()
         self._until_trim = _TRIM_EVERY
+        self._refused: set[Shape] = set()  # these fitted nowhere, when `_refused_at` was true
+        self._refused_at = 0
 
-    def observe(self, shape: Shape) -> None:
-        """Learn from a request that has arrived."""
-        if self._mix.add(shape):
-            self._is_lesson_due = True
-
-    def place(
-        self, shape: Shape, *, avoid: Collection[Node] = (), among: Collection[Node] | None = None
-    ) -> Slots | None:
-        """All the slots of `shape` on open nodes, or None. Changes nothing."""
-        changes = self._census.changes
-        if self._state.settings is not self._settings:
-            self._follow_settings()
-        if changes.gained:
-            self._refused.clear()
-        elif shape in self._refused:
-            return None
-        if changes.touched:
-            self._census.update()
-        if self._is_lesson_due:
-            self._learn()
-        if among is not None:
-            return self._place_among(shape, among, avoid)
-        if (shape.node or shape.constraints) and (named := self._named_nodes(shape)) is not None:
-            slots = self._place_among(shape, named, avoid)
-        elif shape.count == 1 and shape.pack_by is None and shape.spread_by is None:
-            slots = self._place_one(shape, avoid)
-        elif shape.pack_by is None:
-            slots = self._place_gang(shape, avoid)
-        else:
-            slots = self._place_packed(shape, shape.pack_by, avoid)
-        if slots is None and not avoid:
-            if len(self._refused) >= _MOST_REFUSED:
-                self._refused.clear()
-            self._refused.add(shape)
-        return slots
-
-    def _follow_settings(self) -> None:
-        settings = self._state.settings
-        if settings.policy != self._settings.policy:
-            self._policy = make_policy(settings.policy)
-            self._census.clear_memos()
-            self._is_lesson_due = True
+    def follow_settings(self) -> None:
+        settings = self._trials.state.settings
+        is_other_policy = settings.policy != self._settings.policy
         self._settings = settings
         self._rankings.clear()
         self._refused.clear()
+        if is_other_policy:
+            self._policy = make_policy(settings.policy)
+            self._forget_costs()
+            self._learn()
+
+    def observe(self, shape: Shape) -> None:
+        """Learn from a request that has arrived. While it has no chance, that can wait."""
+        self._is_lesson_due |= self._mix.add(shape)
+        if self._is_lesson_due and not self._is_refused(shape):
+            self._learn()
+
+    def place(self, shape: Shape, among: Mask | None = None) -> Search[Slots | None]:
+        """All the slots of `shape` on open nodes, or None."""
+        if self._is_refused(shape):
+            return None
+        if among is not None:
+            return (yield from self._search(shape, among))
+        freed_at = self._index.freed_at
+        if shape.is_gang or (shape.constraints and not self._is_known(shape)) or shape.node:
+            slots = yield from self._search(shape, None)
+        else:
+            slots = yield from self._place_by_ranking(shape)
+        if slots is None:
+            if self._refused_at != freed_at or len(self._refused) >= _MOST_REFUSED:
+                self._refused.clear()
+            # If a node was freed during the search, this is out of date at once.
+            self._refused_at = freed_at
+            self._refused.add(shape)
+        return slots
+
+    def _is_refused(self, shape: Shape) -> bool:
+        return self._refused_at == self._index.freed_at and shape in self._refused
+
+    def _is_known(self, shape: Shape) -> bool:
+        return all(is_known_to_kinds(c.name, self._index.told_apart) for c in shape.constraints)
 
     def _learn(self) -> None:
         self._is_lesson_due = False
-        lesson = Lesson(self._mix.weights, self._census.vacancies(), self._census.turnover())
-        if self._policy.learn(lesson):
-            self._census.clear_memos()
-            self._rankings.clear()
+        vacancies = list(self._index.vacancies())
+        sample = vacancies[:: 1 + len(vacancies) // _MOST_VACANCIES_TAUGHT]
+        self._trials.budget.charge(_LEARNING)
+        if self._policy.learn(Lesson(self._mix.weights, sample, self._index.turnover())):
+            self._forget_costs()
 
-    def _named_nodes(self, shape: Shape) -> list[Node] | None:
-        lists = (c.values for c in shape.constraints if (c.name, c.relation) == (NODE, "="))
-        names = (shape.node,) if shape.node else next(lists, None)
-        nodes = self._state.fleet.nodes
-        return None if names is None else [nodes[name] for name in names if name in nodes]
+    def _forget_costs(self) -> None:
+        self._rankings.clear()
+        for vacancy in self._index.vacancies():
+            vacancy.memo = vacancy.kind.memo = None
 
-    def _place_one(self, shape: Shape, avoid: Collection[Node]) -> Slots | None:
-        for ranking in self._rankings_of(shape):
-            slot, passed = None, []
-            while slot is None and (entry := ranking.best(self._census)):
-                slot, was_avoided = self._fit_in(entry[4], entry[3], shape, avoid)
-                if slot is None:
-                    ranking.drop()
-                    passed += [entry] * was_avoided
-            if passed:
-                ranking.restore(passed)
-            if slot is not None:
-                return (slot,)
+    def _place_by_ranking(self, shape: Shape) -> Search[Slots | None]:
+        index = self._index
+        for ranking, shelf in self._rankings_of(shape):
+            if ranking.is_worn_out():
+                stamp = index.stamp
+                ranking.start_over((yield from self._candidates(shape, shelf)), stamp)
+            while (entry := ranking.best(index.stamp)) is None and ranking.unscored:
+                if self._trials.budget.is_spent:
+                    yield
+            if entry is not None:
+                slot = yield from self._trials.match(index.members[entry[1]].node, shape, entry[3])
+                # A vacancy says nothing of ports, roles or which cards are free.
+                return (slot,) if slot else (yield from self._search(shape, None))
         return None
 
-    def _fit_in(
-        self, vacancy: Vacancy, room: int, shape: Shape, avoid: Collection[Node]
-    ) -> tuple[Slot | None, bool]:
-        """A slot on the first of its nodes that takes one, and whether any had to be avoided."""
-        was_avoided = False
-        for place in reversed(vacancy.places):
-            member = self._census.by_place[-place]
-            if member.node in avoid:
-                was_avoided = True
-            elif isinstance(slot := match(member.node, shape, self._settings, room), Slot):
-                return slot, was_avoided
-            elif _is_short(member, shape):
-                return None, False
-        return None, was_avoided
+    def _candidates(self, shape: Shape, shelf: Shelf) -> Search[list[Vacancy]]:
+        """The shelf, in its order, less what is cheap to rule out."""
+        if len(shelf) > _SHORT_SHELF:
+            mask = (yield from self._filters.admitting(shape)) & (self._filters.room(shape) > 0)
+            if np.count_nonzero(mask) * 8 < len(shelf):
+                found = (self._index.members[row].vacancy for row in np.flatnonzero(mask).tolist())
+                on_shelf = {vacancy for vacancy in found if vacancy in shelf}
+                self._trials.budget.charge(len(on_shelf))
+                return sorted(filter(None, on_shelf), key=lambda vacancy: vacancy.stamp)
+        self._trials.budget.charge(len(shelf) // 100)
+        return list(shelf)
 
-    def _place_gang(self, shape: Shape, avoid: Collection[Node]) -> Slots | None:
-        rankings = self._rankings_of(shape)
-        if not self._may_hold_gang(shape):
-            return None
-        passed: list[list[Entry]] = [[] for _ in rankings]
-
-        def best_first() -> Iterator[Node]:
-            for ranking, entries in zip(rankings, passed, strict=True):
-                for vacancy in ranking.in_order(self._census, entries):
-                    members = (self._census.by_place[-p] for p in reversed(vacancy.places))
-                    yield from (member.node for member in members if member.node not in avoid)
-
-        try:
-            return fit_gang(best_first(), shape, self._settings)
-        finally:
-            for ranking, entries in zip(rankings, passed, strict=True):
-                ranking.restore(entries)
-
-    def _may_hold_gang(self, shape: Shape) -> bool:
-        """Counting is far cheaper than booking all but the last slot for a trial."""
-        least, missing = ask_of(shape), shape.count
-        for vacancy in self._census.with_free_gpu if least.gpu else self._census.vacancies():
-            if vacancy.holds(least) and vacancy.kind.admits(shape, self._settings):
-                missing -= (vacancy.copies(least) or missing) * len(vacancy.places)
-                if missing <= 0:
-                    return True
-        return False
-
-    def _place_packed(self, shape: Shape, name: str, avoid: Collection[Node]) -> Slots | None:
-        """Try the groups that may hold the gang, the one with the least room to spare first."""
-        self._tell_apart(shape)
-        least = ask_of(shape)
-        room: dict[str, int] = {}
-        groups: dict[str, list[Member]] = {}
-        for vacancy in self._census.vacancies():
-            if vacancy.holds(least) and vacancy.kind.admits(shape, self._settings):
-                copies = vacancy.copies(least) or shape.count
-                for place in vacancy.places if name != NODE or copies >= shape.count else ():
-                    member = self._census.by_place[-place]
-                    for value in member.values(name) if member.node not in avoid else ():
-                        room[value] = room.get(value, 0) + copies
-                        groups.setdefault(value, []).append(member)
-
-        def fitness(value: str) -> tuple[bool, int, int]:
-            first = min(groups[value], key=lambda member: (member.kind.gpus, member.place))
-            return first.kind.gpus > 0, room[value], first.place
-
-        for value in sorted((value for value in room if room[value] >= shape.count), key=fitness):
-            nodes = [node for node, _ in self._ranked(shape, groups[value])]
-            if slots := fit_gang(nodes, shape, self._settings):
-                return slots
+    def _search(self, shape: Shape, among: Mask | None) -> Search[Slots | None]:
+        """Of groups to pack into, the one with the least room to spare is tried first."""
+        mask = yield from self._filters.admitting(shape)
+        room = self._filters.room(shape) * (mask if among is None else mask & among)
+        has_gpus = self._index.amounts(columns.TOTAL, GPU) > 0
+        # Each node with GPUs counts for more than any room, so work without them keeps off those.
+        costs = room if ask_of(shape).gpu else room * (1 + has_gpus * float(shape.count))
+        for group in (yield from self._filters.groups(shape, room, costs)):
+            if self._index.charge(20):
+                yield
+            ranked = self._ranked(shape, group, has_gpus)
+            if shape.is_gang:
+                if slots := (yield from fit_gang(self._trials, (n for n, _ in ranked), shape)):
+                    return slots
+                continue
+            for node, card_room in ranked:
+                if slot := (yield from self._trials.match(node, shape, card_room)):
+                    return (slot,)
         return None
 
-    def _place_among(
-        self, shape: Shape, among: Collection[Node], avoid: Collection[Node]
-    ) -> Slots | None:
-        members = self._census.members
-        ranked = self._ranked(shape, [members[n] for n in among if n in members and n not in avoid])
-        if shape.count > 1 or shape.pack_by or shape.spread_by:
-            return fit_gang([node for node, _ in ranked], shape, self._settings)
-        for node, room in ranked:
-            if isinstance(slot := match(node, shape, self._settings, room), Slot):
-                return (slot,)
-        return None
+    def _ranked(self, shape: Shape, mask: Mask, has_gpus: Mask) -> Iterator[tuple[Node, int]]:
+        """Each batch best first, with the room that a share goes on; those without GPUs before."""
+        index = self._index
+        scorer = Scorer(shape, self._policy, self._settings, self._trials.budget)
+        scores: dict[Vacancy, tuple[float, int]] = {}
+        keys = has_gpus * (index.stamp + 1.0) - index.numbers[columns.CHANGED_AT]
+        for rows in lowest_first(mask, keys, _FIRST_BATCH, _LARGEST_BATCH):
+            batch = []
+            for row in rows:
+                member = index.members[row]
+                if (vacancy := member.vacancy) is not None:
+                    if vacancy not in scores:
+                        scores[vacancy] = scorer.score(vacancy) or (np.inf, 0)
+                    cost, card_room = scores[vacancy]
+                    batch.append((member.kind.gpus > 0, cost, row, card_room, member.node))
+            self._trials.budget.charge(len(rows) + index.size // 100)
+            yield from ((node, card_room) for *_, card_room, node in sorted(batch))
 
-    def _ranked(self, shape: Shape, members: Iterable[Member]) -> list[tuple[Node, int]]:
-        """Those that may hold a slot, best first, each with the room that a share goes on."""
-        self._tell_apart(shape)
-        least, scored = ask_of(shape), []
-        for member in members:
-            vacancy, kind = member.vacancy, member.kind
-            if vacancy and vacancy.holds(least):
-                ask = ask_on(kind, shape, least, self._settings)
-                if ask is not None and vacancy.holds(ask):
-                    cost, room = score(self._policy, vacancy, ask, shape.role)
-                    scored.append((kind.gpus > 0, cost, member.place, room, member.node))
-        scored.sort(key=lambda entry: entry[:3])
-        return [(node, room) for *_, room, node in scored]
-
-    def _rankings_of(self, shape: Shape) -> list[Ranking]:
+    def _rankings_of(self, shape: Shape) -> list[tuple[Ranking, Shelf]]:
         """In order of preference: work without GPUs tries the machines without them first."""
-        census, rankings = self._census, self._rankings
         self._until_trim -= 1
         if not self._until_trim:
             self._trim()
-        if self._generation == census.generation and (found := rankings.get(shape)):
-            rankings.move_to_end(shape)
+        if found := self._rankings.get(shape):
+            self._rankings.move_to_end(shape)
             return found
-        self._tell_apart(shape)
-        shelves = [census.without_gpus, census.with_gpus]
-        if ask_of(shape).gpu:
-            shelves = [census.with_free_gpu]
-        found = rankings[shape] = [Ranking(shape, s, self._policy, self._settings) for s in shelves]
+        index = self._index
+        scorer = Scorer(shape, self._policy, self._settings, self._trials.budget)
+        shelves = (
+            [index.with_free_gpu] if scorer.least.gpu else [index.without_gpus, index.with_gpus]
+        )
+        found = self._rankings[shape] = [(Ranking(scorer, shelf), shelf) for shelf in shelves]
         return found
-
-    def _tell_apart(self, shape: Shape) -> None:
-        for constraint in shape.constraints:
-            self._census.tell_apart(constraint.name)
-        if self._generation != self._census.generation:
-            self._generation = self._census.generation
-            self._rankings.clear()
 
     def _trim(self) -> None:
         """Forget the rankings that were used longest ago, to bound the memory of them all."""
         self._until_trim = _TRIM_EVERY
-        entries = sum([len(ranking) for found in self._rankings.values() for ranking in found])
+        entries = sum([len(ranking) for found in self._rankings.values() for ranking, _ in found])
         while entries > _MOST_ENTRIES or len(self._rankings) > _MOST_RANKED_SHAPES:
-            entries -= sum(map(len, self._rankings.popitem(last=False)[1]))
-
-
-def _is_short(member: Member, shape: Shape) -> bool:
-    """Whether it lacks an amount, as all the nodes of its vacancy then do."""
-    units = profile_on(member.machine, shape).units
-    return shortage(member.node, member.machine, units, shape.role) is not None
+            entries -= sum(len(ranking) for ranking, _ in self._rankings.popitem(last=False)[1])

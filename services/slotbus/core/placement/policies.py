@@ -34,7 +34,7 @@ def policy_names() -> list[str]:
 
 
 def make_policy(name: str) -> Policy:
-    return _BUILT_IN[name]() if name in _BUILT_IN else _Guest(name)
+    return _BUILT_IN[name]() if name in _BUILT_IN else _Plugin(name)
 
 
 @functools.cache
@@ -48,7 +48,7 @@ def _load(point: metadata.EntryPoint) -> Policy:
     return policy
 
 
-class _Guest(Policy):
+class _Plugin(Policy):
     """Another package's policy. If it is missing or fails, best fit takes over.
 
     Its name is in the ledger, so raising would stop every allocator that could change the name.
@@ -59,6 +59,7 @@ class _Guest(Policy):
         try:
             self._policy = (_installed() | _registered)[name]()
             self.most_scored = max(1, self._policy.most_scored)
+            self.work_per_score = max(1, self._policy.work_per_score)
         except Exception as error:
             self._give_up(error)
 

@@ -15,7 +15,7 @@ _CORES_PER_GPU = 16
 
 class Lesson(NamedTuple):
     mix: Mapping[Shape, float]  # how often each was asked for lately
-    vacancies: Collection[Vacancy]
+    vacancies: Collection[Vacancy]  # all or, of over 1,500, an even sample
     turnover: float  # 0 while the fleet only fills, 1 when as much leaves as comes
 
 
@@ -24,6 +24,9 @@ class Policy:
 
     most_scored = sys.maxsize
     """How many places that fit are newly scored for one request, the latest to change first."""
+
+    work_per_score = 5
+    """About how many microseconds one call of `cost` takes. Turns are cut short by it."""
 
     def learn(self, lesson: Lesson) -> bool:
         """Called now and then. True if costs have changed."""

@@ -1,123 +1,127 @@
 """One shape's order of preference among the vacancies of one shelf, worked out lazily."""
 
 import heapq
-from collections.abc import Iterator
 
-from slotbus.core.placement.census import Census, Shelf
+from slotbus.core.budget import Budget
+from slotbus.core.placement.node_index import Shelf
 from slotbus.core.placement.policy import Policy
 from slotbus.core.placement.vacancies import Ask, Kind, Vacancy, ask_of
 from slotbus.core.state.terms import Shape
 from slotbus.messages import PoolSettings
 
 Entry = tuple[float, int, int, int, Vacancy]
-"""Cost, the place of its first node, its stamp, and the room of the card that a share goes on."""
+"""Cost, the row of its first node, its stamp, and the room of the card that a share goes on."""
 
 # Below any policy's cost, so that a role uses up what is kept for it before it takes from all.
 _OWN_RESERVATION = -1e9
+# What a policy works out once for each kind of machine, such as which requests it admits.
+_PRICING_A_KIND = 150
+_LONGEST_STEP = 12_000
+
+
+class Scorer:
+    """The policy's cost of a vacancy for one shape."""
+
+    def __init__(
+        self, shape: Shape, policy: Policy, settings: PoolSettings, budget: Budget
+    ) -> None:
+        self.least = ask_of(shape)
+        self.most_scored = policy.most_scored
+        self.budget = budget
+        self._shape = shape
+        self._policy = policy
+        self._settings = settings
+        self._asks: dict[Kind, Ask | None] = {}
+
+    def score(self, vacancy: Vacancy) -> tuple[float, int] | None:
+        """The cost, and the room of the card that a share goes on. None if no slot fits."""
+        kind = vacancy.kind
+        shape = self._shape
+        if kind not in self._asks:
+            ask = ask_of(shape, kind.card_memory) if shape.gpu_memory else self.least
+            self._asks[kind] = ask if kind.admits(shape, self._settings) else None
+            self.budget.spent += 2 + 8 * len(shape.constraints)
+        if (ask_here := self._asks[kind]) is None or not vacancy.holds(ask_here):
+            return None
+        was_priced = kind.memo is not None
+        cost, room = self._policy.cost(vacancy, ask_here)
+        self.budget.spent += self._policy.work_per_score
+        if not was_priced and kind.memo is not None:
+            self.budget.spent += _PRICING_A_KIND
+        return (cost + _OWN_RESERVATION if shape.role in kind.machine.reserved else cost), room
 
 
 class Ranking:
     """An entry is void once a node joins its vacancy; the vacancy then comes up as new."""
 
-    __slots__ = (
-        "_asks",
-        "_heap",
-        "_least",
-        "_policy",
-        "_seen",
-        "_settings",
-        "_shape",
-        "_shelf",
-        "_unscored",
-    )
+    __slots__ = ("_heap", "_scorer", "_seen", "_shelf", "unscored")
 
-    def __init__(self, shape: Shape, shelf: Shelf, policy: Policy, settings: PoolSettings) -> None:
-        self._shape, self._shelf, self._policy, self._settings = shape, shelf, policy, settings
-        self._least = ask_of(shape)
-        self._asks: dict[Kind, Ask | None] = {}
+    def __init__(self, scorer: Scorer, shelf: Shelf) -> None:
+        self.unscored: list[Vacancy] = []  # the newest last
+        self._scorer = scorer
+        self._shelf = shelf
         self._heap: list[Entry] = []
-        self._unscored: list[Vacancy] = []  # the newest last
         self._seen = 0
 
     def __len__(self) -> int:
-        return len(self._heap) + len(self._unscored) + len(self._asks)
+        return len(self._heap) + len(self.unscored)
 
-    def best(self, census: Census) -> Entry | None:
-        """The cheapest vacancy, which stays listed until `drop`. None only if none is left."""
-        if self._seen != census.stamp:
-            self._note_news(census.stamp)
+    def is_worn_out(self) -> bool:
+        """Whether it is new, or mostly void entries: starting over costs less than those did."""
+        return not self._seen or len(self) > 3 * len(self._shelf) + 256
+
+    def start_over(self, vacancies: list[Vacancy], stamp: int) -> None:
+        self._heap = []
+        self.unscored = vacancies
+        self._seen = stamp
+
+    def best(self, stamp: int) -> Entry | None:
+        """The cheapest of those scored so far. If there is none, `unscored` may still hold one."""
+        if self._seen != stamp:
+            self._note_news(stamp)
+        if self.unscored:
+            self._score_some()
         heap = self._heap
-        while True:
-            if self._unscored:
-                self._score_some()
-            while heap:
-                cost, place, stamp, room, vacancy = entry = heap[0]
-                if stamp != vacancy.stamp:
-                    heapq.heappop(heap)
-                elif place != -vacancy.places[-1]:
-                    heapq.heapreplace(heap, (cost, -vacancy.places[-1], stamp, room, vacancy))
-                else:
-                    return entry
-            if not self._unscored:
-                return None
-
-    def drop(self) -> Entry:
-        return heapq.heappop(self._heap)
-
-    def restore(self, entries: list[Entry]) -> None:
-        for entry in entries:
-            heapq.heappush(self._heap, entry)
-
-    def in_order(self, census: Census, passed: list[Entry]) -> Iterator[Vacancy]:
-        """Every vacancy, best first. `restore` those that this puts into `passed`."""
-        while entry := self.best(census):
-            passed.append(self.drop())
-            yield entry[-1]
+        while heap:
+            cost, row, entered_at, room, vacancy = entry = heap[0]
+            if entered_at != vacancy.stamp:
+                heapq.heappop(heap)
+            elif row != -vacancy.places[-1]:
+                heapq.heapreplace(heap, (cost, -vacancy.places[-1], entered_at, room, vacancy))
+            else:
+                return entry
+            self._scorer.budget.spent += 1
+        return None
 
     def _note_news(self, stamp: int) -> None:
-        shelf, seen = self._shelf, self._seen
-        self._seen = stamp
-        if not seen or len(self) > 3 * len(shelf) + 256:
-            # Mostly void entries by now: starting over costs less than what gathered them.
-            self._heap.clear()
-            self._asks.clear()
-            self._unscored = list(shelf)
-            return
         news = []
-        for vacancy in reversed(shelf):
-            if vacancy.stamp <= seen:
+        for vacancy in reversed(self._shelf):
+            if vacancy.stamp <= self._seen:
                 break
             news.append(vacancy)
-        self._unscored += news[::-1]
+        self._scorer.budget.spent += len(news) // 8
+        self.unscored += news[::-1]
+        self._seen = stamp
 
     def _score_some(self) -> None:
-        unscored, heap, asks, policy = self._unscored, self._heap, self._asks, self._policy
-        cpu, memory, cards, share = least = self._least
-        role, left = self._shape.role, policy.most_scored
+        unscored = self.unscored
+        scorer = self._scorer
+        budget = scorer.budget
+        cpu, memory, cards, share = scorer.least
+        left = scorer.most_scored
+        before = len(unscored)
+        # Stopping here rather than at the turn's end keeps a choice the same however turns fall.
+        stop_at = budget.spent + _LONGEST_STEP
         while unscored and left:
             vacancy = unscored.pop()
             if cpu > vacancy.cpu or cards > vacancy.idle or memory > vacancy.memory:
                 continue
             if not vacancy.stamp or (share and share > vacancy.rooms[-1]):
                 continue
-            kind = vacancy.kind
-            if kind not in asks:
-                asks[kind] = ask_on(kind, self._shape, least, self._settings)
-            ask = asks[kind]
-            if ask is least or (ask is not None and vacancy.holds(ask)):
-                cost, room = score(policy, vacancy, ask, role)
-                heapq.heappush(heap, (cost, -vacancy.places[-1], vacancy.stamp, room, vacancy))
+            if scored := scorer.score(vacancy):
+                entry = (scored[0], -vacancy.places[-1], vacancy.stamp, scored[1], vacancy)
+                heapq.heappush(self._heap, entry)
                 left -= 1
-
-
-def ask_on(kind: Kind, shape: Shape, least: Ask, settings: PoolSettings) -> Ask | None:
-    if not kind.admits(shape, settings):
-        return None
-    return ask_of(shape, kind.card_memory) if shape.gpu_memory else least
-
-
-def score(policy: Policy, vacancy: Vacancy, ask: Ask, role: str | None) -> tuple[float, int]:
-    if role is None or role not in vacancy.kind.machine.reserved:
-        return policy.cost(vacancy, ask)
-    cost, room = policy.cost(vacancy, ask)
-    return cost + _OWN_RESERVATION, room
+            if budget.spent > stop_at:
+                break
+        budget.spent += (before - len(unscored)) // 3

@@ -7,18 +7,18 @@ import dataclasses
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
-from slotbus.core.placement.attributes import NODE
 from slotbus.core.placement.cards import booking
-from slotbus.core.placement.matcher import Obstacle, profile_on, screen
+from slotbus.core.placement.matcher import Obstacle, screen
 from slotbus.core.state.machine import Machine
+from slotbus.core.state.node import Node
 from slotbus.core.state.terms import Shape
 from slotbus.messages import PoolSettings
-from slotbus.messages.constraints import Constraint
-from slotbus.messages.limits import MAX_DEVICES_PER_NODE
+from slotbus.messages.limits import MAX_COUNT, MAX_DEVICES_PER_NODE
 from slotbus.resources import GPU, UNIT, ResourceProfile
 
 _UNFILTERED = PoolSettings()
-_MOST_VERDICTS = 64
+_MOST_EXCLUSIONS = 64
+_OF_GPUS = f"{GPU}."
 
 
 class Ask(NamedTuple):
@@ -36,61 +36,87 @@ class Ask(NamedTuple):
 
 def ask_of(shape: Shape, card_memory: int | None = None) -> Ask:
     """The least that a slot takes where the largest card has `card_memory`."""
-    if shape.profile is ResourceProfile.UNKNOWN:
-        return Ask()
-    units = shape.profile.units
+    units = shape.asked
     gpu = units.get(GPU, 0)
     if shape.gpu_memory and gpu < UNIT:
         gpu = max(1, booking(card_memory, gpu, shape.gpu_memory)[0])
-    cards, share = min(gpu // UNIT, MAX_DEVICES_PER_NODE), gpu if gpu < UNIT else 0
+    cards = min(gpu // UNIT, MAX_DEVICES_PER_NODE)
+    share = gpu if gpu < UNIT else 0
     return Ask(units.get("cpu", 0), units.get("memory", 0), cards, share)
 
 
-def is_identity(name: str) -> bool:
-    """Whether the attribute names one node or device, so that no two machines share a value."""
-    return name == NODE or name.endswith(".id")
+def only_gpus(shape: Shape) -> Shape:
+    """As many slots as a gang may have, each with the shape's GPUs and nothing else."""
+    profile = ResourceProfile.from_units({GPU: shape.asked.get(GPU, 0)})
+    return dataclasses.replace(shape, profile=profile, count=MAX_COUNT)
+
+
+def is_known_to_kinds(name: str, told_apart: tuple[str, ...]) -> bool:
+    """Whether all the machines of one kind meet a constraint on this attribute alike."""
+    return not name.endswith(".id") and (name.startswith(_OF_GPUS) or name in told_apart)
+
+
+def is_plain(node: Node, machine: Machine) -> bool:
+    """Whether its free amounts and rooms say all about what fits on it."""
+    if node.excluded or machine.reserved or machine.pools or machine.metered:
+        return False
+    cards = machine.by_id.values()
+    specs = {(card.resource, card.model, card.memory, *card.attributes.items()) for card in cards}
+    is_odd = (c.state != "ok" or c.has_outsiders or c.kind == "mig" or c.draws for c in cards)
+    return len(specs) <= 1 and not any(is_odd)
+
+
+def kind_key(node: Node, machine: Machine, told_apart: tuple[str, ...]) -> Hashable:
+    """It leaves out memory and other plain amounts, in which hardly two machines agree."""
+    total = machine.total.units
+    specs = [
+        (c.resource, c.index, c.model, c.memory, c.kind, c.capacity, c.draws, *c.attributes.items())
+        for c in machine.by_id.values()
+    ]
+    health = [(c.state, c.has_outsiders, c.id in node.excluded) for c in machine.by_id.values()]
+    known = [item for item in machine.attributes.items() if is_known_to_kinds(item[0], told_apart)]
+    amounts = (total.get(GPU, 0), total.get("cpu", 0), *total)
+    kept = (*machine.reserved.items(), repr(machine.pools) if machine.pools else None)
+    return told_apart, amounts, kept, tuple(known), tuple(specs), tuple(health)
 
 
 class Kind:
-    """Machines with the same cards and cores, and equal in every attribute that was asked about."""
+    """Machines with the same cards and cores, and equal in every attribute that kinds know."""
 
-    __slots__ = ("_verdicts", "card_memory", "gpus", "key", "machine", "members", "memo")
-
-    def __init__(self, key: Hashable, machine: Machine) -> None:
+    def __init__(
+        self, key: Hashable, number: int, machine: Machine, told_apart: tuple[str, ...]
+    ) -> None:
         self.key = key
+        self.number = number
         self.machine = machine  # any one of them
         self.gpus = machine.total.units.get(GPU, 0)
         self.card_memory = max((c.memory or 0 for c in machine.cards.get(GPU, ())), default=0)
         self.members = 0
         self.memo: Any = None  # the policy's own, like a vacancy's
-        self._verdicts: dict[tuple[tuple[Constraint, ...], bool], bool] = {}
+        self._told_apart = told_apart
+        self._exclusions: dict[Hashable, str | None] = {}
 
     def admits(self, shape: Shape, settings: PoolSettings = _UNFILTERED) -> bool:
-        """Whether the constraints and the pool's filter let the shape on such a machine."""
-        if shape.profile is ResourceProfile.UNKNOWN:
-            return True  # default slots differ within a kind
+        """Whether such a machine may take the shape, by its cards and the shape's constraints."""
         if shape.gpu_memory and shape.gpu_memory > self.card_memory:
             return False
-        if settings.filter_gpu_resources or self.machine.metered or len(self.machine.cards) > 1:
-            return self._screen(shape, settings)
-        if not shape.constraints:
-            return True
-        takes_cards = shape.gpu_memory or not shape.profile.units.keys().isdisjoint(
-            self.machine.cards
-        )
-        key = (shape.constraints, bool(takes_cards))
-        if (verdict := self._verdicts.get(key)) is None:
-            if len(self._verdicts) >= _MOST_VERDICTS:
-                self._verdicts.clear()
-            verdict = self._verdicts[key] = self._screen(shape, settings)
-        return verdict
+        return self.exclusion(shape, settings) is None
 
-    def _screen(self, shape: Shape, settings: PoolSettings) -> bool:
-        shared = tuple(c for c in shape.constraints if not is_identity(c.name))
-        if shape.node is not None or shared != shape.constraints:
-            shape = dataclasses.replace(shape, node=None, constraints=shared)
-        units = profile_on(self.machine, shape).units
-        return not isinstance(screen("", self.machine, shape, units, settings), Obstacle)
+    def exclusion(self, shape: Shape, settings: PoolSettings) -> str | None:
+        """What keeps the shape off such a machine, if anything: `constraint` or `filtered`."""
+        is_filtered = settings.filter_gpu_resources and not shape.gpu_resources
+        # Default slots differ within a kind.
+        if not (shape.constraints or is_filtered) or shape.profile is ResourceProfile.UNKNOWN:
+            return None
+        key = (shape.constraints, is_filtered, bool(shape.gpu_memory), *shape.asked)
+        if key not in self._exclusions:
+            if len(self._exclusions) >= _MOST_EXCLUSIONS:
+                self._exclusions.clear()
+            known = (c for c in shape.constraints if is_known_to_kinds(c.name, self._told_apart))
+            shape = dataclasses.replace(shape, node=None, constraints=tuple(known))
+            found = screen("", self.machine, shape, shape.asked, settings)
+            self._exclusions[key] = found.kind if isinstance(found, Obstacle) else None
+        return self._exclusions[key]
 
 
 class Vacancy:
@@ -103,7 +129,7 @@ class Vacancy:
         self.kind, self.cpu, self.memory, self.rooms, _ = key
         self.gpu = sum(self.rooms)
         self.idle = self.rooms.count(UNIT)
-        self.places: list[int] = []  # its nodes' places in the fleet, negated and ascending
+        self.places: list[int] = []  # its nodes' rows in the index, negated and ascending
         self.stamp = 0  # when a node last joined
         self.memo: Any = None  # the policy's own; cleared whenever its costs change
 
@@ -115,12 +141,10 @@ class Vacancy:
 
     def copies(self, ask: Ask) -> int | None:
         """At most how many such slots one node takes. None if they take none of these amounts."""
-        cpu, memory, cards, share = ask
-        limits = [
-            f // n for f, n in ((self.cpu, cpu), (self.memory, memory), (self.idle, cards)) if n
-        ]
-        if share:
-            limits.append(sum([room // share for room in self.rooms]))
+        amounts = ((self.cpu, ask.cpu), (self.memory, ask.memory), (self.idle, ask.cards))
+        limits = [free // asked for free, asked in amounts if asked]
+        if ask.share:
+            limits.append(sum([room // ask.share for room in self.rooms]))
         return min(limits, default=None)
 
 

@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from slotbus.core.placement.vacancies import Ask, Kind, Vacancy, ask_of
 from slotbus.core.state.terms import Shape
 from slotbus.resources import UNIT, ResourceProfile
@@ -12,7 +14,6 @@ from slotbus.resources import UNIT, ResourceProfile
 _MOST_LIMITED = 24
 _MOST_KINDS = 128
 _MOST_LARGE = 16
-_MOST_SURVEYED = 2000
 _ANYWHERE = Shape(ResourceProfile(extended={"gpu": 1}))
 
 
@@ -42,7 +43,7 @@ def demands_of(mix: Mapping[Shape, float], vacancies: Collection[Vacancy]) -> li
     return [Demand(s, ask, n, ask.gpu * n / total) for s, ask, n in asks if ask.gpu]
 
 
-class Hunger:
+class StrandedCapacity:
     """The GPUs that a node's free CPU, or memory, cannot feed, averaged over the demand.
 
     Between two requests' appetites it is linear: gpu x per_gpu[i] - amount x per_amount[i].
@@ -53,15 +54,18 @@ class Hunger:
     ) -> None:
         """`appetites` are amounts per unit of GPU, with their volumes."""
         self.knots: list[float] = []
-        self.per_gpu, self.per_amount = [0.0], [0.0]
-        volume, slope = -ignored, 0.0
+        self.per_gpu = [0.0]
+        self.per_amount = [0.0]
+        volume = -ignored
+        slope = 0.0
         for appetite, part in sorted(appetites, reverse=True):
             if appetite <= 0:
                 break
             # A shortfall counts only beyond `ignored`, so the curve starts where it gets there.
             if volume > appetite * slope and not self.knots:
                 self._bend(volume / slope, volume * weight, slope * weight)
-            volume, slope = volume + part, slope + part / appetite
+            volume = volume + part
+            slope = slope + part / appetite
             if self.knots:
                 self._bend(appetite, volume * weight, slope * weight)
         if volume > 0 and not self.knots:
@@ -105,8 +109,7 @@ def large_requests(
     demands: Sequence[Demand], vacancies: Collection[Vacancy], prior: float
 ) -> list[Large]:
     """The multi-card requests, with `prior` imagined ones that need all of the largest machine."""
-    survey = _survey(vacancies)
-    roomy = [vacancy for vacancy in survey if vacancy.idle > 1]
+    roomy = [vacancy for vacancy in vacancies if vacancy.idle > 1]
     if not roomy:
         return []
     volumes: dict[tuple[Shape, Ask], float] = defaultdict(float)
@@ -118,14 +121,17 @@ def large_requests(
     asked = sum(demand.ask.gpu * demand.slots for demand in demands) / UNIT
     imagined = prior * largest.idle / (asked + prior * largest.idle)
     classes.append((_ANYWHERE, Ask(largest.cpu, largest.memory, largest.idle), imagined))
-    free = sum(vacancy.gpu * len(vacancy.places) for vacancy in survey) / UNIT
+    free = sum(vacancy.gpu * len(vacancy.places) for vacancy in vacancies) / UNIT
+    amounts = np.array([(v.cpu, v.memory, v.idle) for v in roomy], np.int64)
+    kinds = dict(Counter(vacancy.kind for vacancy in roomy).most_common(_MOST_KINDS))
     found = []
     for shape, ask, volume in classes:
-        room = ask.cards * sum(
-            (vacancy.copies(ask) or 0) * len(vacancy.places)
-            for vacancy in roomy
-            if vacancy.holds(ask) and vacancy.kind.admits(shape)
+        admitting = {kind for kind in kinds if kind.admits(shape)}
+        nodes = np.array([len(v.places) if v.kind in admitting else 0 for v in roomy])
+        copies = np.min(
+            [amounts[:, n] // units for n, units in enumerate(ask[:3]) if units], axis=0
         )
+        room = ask.cards * int(copies @ nodes)
         rivals = sum(v for s, a, v in classes if shape in (s, _ANYWHERE) and _covers(a, ask))
         found.append(Large(shape, ask, volume, rivals * free / max(room, 1)))
     return found
@@ -148,12 +154,6 @@ def _commonest(volumes: Mapping[tuple[Shape, Ask], float]) -> list[tuple[Shape, 
 def _covers(larger: Ask, ask: Ask) -> bool:
     """Roughly, since near-equal requests compete for the same machines."""
     return all(ours * 1.2 >= theirs for ours, theirs in zip(larger, ask, strict=True))
-
-
-def _survey(vacancies: Collection[Vacancy]) -> list[Vacancy]:
-    """Those with free GPU or, of very many, an even sample."""
-    free = [vacancy for vacancy in vacancies if vacancy.gpu]
-    return free[:: 1 + len(free) // _MOST_SURVEYED]
 
 
 def _limits_of(shape: Shape) -> Shape:

@@ -1,147 +1,217 @@
-"""Whether one request may start now: its quota, a place, and the room kept for others."""
+"""Whether one request may start now: its quota, a place, and the room kept for others.
 
-from collections.abc import Collection
+Starting, a dry run and `explain` all ask here, so they agree.
+"""
+
 from typing import Literal, NamedTuple
 
-from slotbus.core.placement.matcher import match
-from slotbus.core.placement.placer import Placer
-from slotbus.core.queueing.amounts import Amounts, asked_per_slot, over_limit, taken_by
-from slotbus.core.queueing.claims import Claim, future_of
+import numpy as np
+
+from slotbus.core.budget import Search
+from slotbus.core.placement import node_index
+from slotbus.core.placement.columns import Mask
+from slotbus.core.queueing.claims import RoomClaim, future_of
+from slotbus.core.queueing.context import SchedulingContext
 from slotbus.core.queueing.fairness import Fairness
-from slotbus.core.queueing.outlook import Outlooks
-from slotbus.core.queueing.promises import Promises
-from slotbus.core.queueing.reservation import Reservations
-from slotbus.core.queueing.trials import counts_by_node
+from slotbus.core.queueing.holders import Holders, left_beside
+from slotbus.core.queueing.nominations import Nominations
+from slotbus.core.queueing.reservation import Reservation
 from slotbus.core.state.leases import Waiting
 from slotbus.core.state.node import Node
-from slotbus.core.state.pool_state import PoolState
-from slotbus.core.state.slots import Slot
-from slotbus.core.state.terms import Terms
+from slotbus.core.state.slots import Slot, Slots, Units, covers, taken_by
+from slotbus.core.state.tenants import over_limit
+from slotbus.core.state.terms import Shape, Terms
 
-Slots = tuple[Slot, ...]
+
+class Applicant(NamedTuple):
+    terms: Terms
+    wall: float
+    request_id: str | None = None  # None unless it waits in the queue
+    among: Mask | None = None
+    may_borrow: bool = True
 
 
 class Refusal(NamedTuple):
     kind: Literal["no_room", "over_quota", "nothing_to_borrow", "kept", "behind"]
     other: Waiting | None = None  # whom the room or the quota is kept for, or who is ahead
-    claim: Claim | None = None
-    taken: Amounts | None = None  # what would put it over its quota
+    claim: RoomClaim | None = None
+    taken: Units | None = None  # what would put it over its quota
+    left: Units = {}  # of that quota
+    depends_on_node: bool = False  # on another node it might take less of it
 
 
 NO_ROOM = Refusal("no_room")
 
 
 class Admission:
-    """Starting, a dry run and `explain` all ask here, so they agree."""
+    def __init__(self, context: SchedulingContext) -> None:
+        self.nominations = Nominations(context)
+        self.fairness = Fairness(context, self.nominations)
+        self.holders = Holders(context, self.fairness)
+        self.reservation = Reservation(context, self.nominations)
+        self._context = context
+        self._state = context.state
+        self._spares: dict[Node, tuple[tuple[object, ...], Units]] = {}
 
-    def __init__(self, state: PoolState) -> None:
-        self.placer = Placer(state)
-        self.outlooks = Outlooks(state)
-        self.fairness = Fairness(state, self.outlooks.survey)
-        self.promises = Promises(state, self.fairness)
-        self.reservations = Reservations(state, self.outlooks, self.fairness, self.promises)
-        self._state = state
+    def admit(self, applicant: Applicant) -> Search[Slots | Refusal]:
+        if applicant.terms.tenant in self._state.tenants.limits:
+            return self._admit_under_quota(applicant)
+        return self._place(applicant, applicant.among)
 
-    def admit(
-        self,
-        terms: Terms,
-        wall: float,
-        request_id: str | None = None,
-        among: Collection[Node] | None = None,
-        *,
-        may_borrow: bool = True,
-    ) -> Slots | Refusal:
-        asker = _Asker(terms, wall, request_id, among)
-        if terms.tenant not in self._state.tenants.limits:
-            return self._place(asker, ())
-        outcome = self._place_within_quota(asker)
-        if not isinstance(outcome, Refusal) or outcome.kind != "over_quota":
-            return outcome
-        if may_borrow and self._state.tenants.may_borrow(terms.tenant):
-            borrowed = self._place(asker, (), is_borrowing=True)
+    def quota_left(self, applicant: Applicant) -> Search[tuple[Units, Waiting | None]]:
+        """What it may take, and the request of its own tenant that the rest is kept for."""
+        terms, wall, request_id, *_ = applicant
+        is_bound = terms.tenant in self._state.tenants.limits and self._state.queue
+        if is_bound and request_id not in self.nominations.claims:
+            yield from self.holders.refresh(wall)
+            holder, kept = self.holders.quota_holders.get(terms.tenant, (None, {}))
+            if holder and holder.id != request_id and terms.priority <= holder.terms.priority:
+                return left_beside(self.fairness.headroom(terms.tenant), kept), holder
+        return self.fairness.headroom(terms.tenant, request_id), None
+
+    def holder_against(self, applicant: Applicant, *, borrows: bool) -> Search[Waiting | None]:
+        """The request whose reservation this one has to respect."""
+        if applicant.request_id in self.nominations.claims:
+            return None
+        yield from self.holders.refresh(applicant.wall)
+        holder = self.holders.holder
+        if holder is None or holder.id == applicant.request_id:
+            return None
+        return holder if self._binds(holder, applicant.terms, borrows=borrows) else None
+
+    def spares(
+        self, among: Mask, reserved: RoomClaim | None, request_id: str | None
+    ) -> Search[dict[int, Units]]:
+        """For each of these rows with a claim on it: what is free now, and will not be needed."""
+        nodes = self._context.nodes
+        claimed = nodes.mask_of([*self.nominations.by_node, *(reserved.counts if reserved else ())])
+        self._context.budget.charge(len(self.nominations.by_node) // 4)
+        if len(self._spares) > 2 * len(nodes.rows):
+            self._spares.clear()
+        spares = {}
+        for row in np.flatnonzero(claimed & among).tolist():
+            node = nodes.members[row].node
+            claims = self._claims_on(node.name, reserved, request_id)
+            basis = (nodes.numbers.cells[node_index.CHANGED_AT, row], *claims)
+            if (known := self._spares.get(node)) is None or known[0] != basis:
+                future = yield from future_of(self._context.trials, node, claims)
+                later = future.free() if future else {}
+                spare = {
+                    name: min(units, later.get(name, 0)) for name, units in node.free().items()
+                }
+                known = self._spares[node] = (basis, spare)
+            spares[row] = known[1]
+            if self._context.budget.charge(5 + len(claims)):
+                yield
+        return spares
+
+    def _binds(self, holder: Waiting, terms: Terms, *, borrows: bool) -> bool:
+        theirs = holder.terms
+        if borrows != self.holders.is_for_borrower:
+            return borrows
+        if terms.priority != theirs.priority:
+            return terms.priority < theirs.priority
+        if self._state.settings.queue_order == "fifo" or terms.tenant == theirs.tenant:
+            return True
+        if self.fairness.share(terms.tenant) >= self.fairness.share(theirs.tenant):
+            return True
+        # A tenant that is owed more goes first, unless that could starve a larger request.
+        is_as_large = _is_as_large(terms.shape, theirs.shape)
+        return not is_as_large and not self.fairness.has_had_a_turn(holder)
+
+    def _admit_under_quota(self, applicant: Applicant) -> Search[Slots | Refusal]:
+        outcome = yield from self._place_within_quota(applicant)
+        is_over = isinstance(outcome, Refusal) and outcome.kind == "over_quota"
+        may_borrow = applicant.may_borrow and self._state.tenants.may_borrow(applicant.terms.tenant)
+        if isinstance(outcome, Refusal) and is_over and may_borrow:
+            borrowed = yield from self._place(applicant, applicant.among, borrows=True)
             return outcome._replace(kind="nothing_to_borrow") if borrowed is NO_ROOM else borrowed
         return outcome
 
-    def headroom(self, terms: Terms, request_id: str | None) -> Amounts:
-        return self.fairness.headroom(terms.tenant, self.promises.taken_by(request_id))
-
-    def reservation_against(
-        self, terms: Terms, wall: float, request_id: str | None, *, is_borrowing: bool = False
-    ) -> Waiting | None:
-        """The request whose reservation this one has to respect."""
-        holder = None if request_id in self.promises else self.reservations.holder(wall)
-        if holder is None or holder.id == request_id:
-            return None
-        return holder if self.reservations.binds(holder, terms, is_borrowing=is_borrowing) else None
-
-    def _place_within_quota(self, asker: "_Asker") -> Slots | Refusal:
-        shape, headroom = asker.terms.shape, self.headroom(asker.terms, asker.request_id)
-        least = {name: units * shape.count for name, units in asked_per_slot(shape).items()}
-        if shape.gpu_memory or not least:
-            least = self.outlooks.of(shape).least_taken
+    def _place_within_quota(self, applicant: Applicant) -> Search[Slots | Refusal]:
+        context = self._context
+        shape = applicant.terms.shape
+        least: Units = {name: units * shape.count for name, units in shape.asked.items()}
+        if shape.gpu_memory:
+            least = (yield from context.feasibility.of(shape)).taken
+        headroom = self.fairness.headroom(applicant.terms.tenant, applicant.request_id)
         if over_limit(least, headroom):
-            return Refusal("over_quota", taken=least)
-        holder = self.reservations.quota_holder(asker.terms, asker.wall, asker.request_id)
-        if over_limit(least, headroom := self.reservations.left_beside(holder, headroom)):
-            return Refusal("over_quota", holder, taken=least)
-        outcome = self._place(asker, ())
-        if isinstance(outcome, Refusal) or not over_limit(taken := taken_by(outcome), headroom):
-            return outcome
-        # What a slot comes to depends on the node, so another may still do.
-        costly = set()
-        for node in self.outlooks.of(shape).roomy_nodes():
-            slot = match(node, shape, self._state.settings)
-            if isinstance(slot, Slot) and over_limit(taken_by([slot] * shape.count), headroom):
-                costly.add(node)
-        outcome = self._place(asker, costly)
-        if isinstance(outcome, Refusal) or over_limit(taken_by(outcome), headroom):
-            return Refusal("over_quota", holder, taken=taken)
-        return outcome
+            return Refusal("over_quota", taken=least, left=headroom)
+        left, holder = yield from self.quota_left(applicant)
+        if over_limit(least, left):
+            return Refusal("over_quota", holder, taken=least, left=left)
+        among = applicant.among
+        refusal = None
+        # What a slot comes to depends on its kind of machine, so another kind may still do.
+        while not isinstance(outcome := (yield from self._place(applicant, among)), Refusal):
+            if not over_limit(taken := taken_by(outcome), left):
+                return outcome
+            refusal = refusal or Refusal(
+                "over_quota", holder, None, taken, left, depends_on_node=True
+            )
+            costliest = max(outcome, key=lambda slot: _part_of(slot, str(over_limit(taken, left))))
+            kinds = context.nodes.numbers[node_index.KIND]
+            others = kinds != kinds[context.nodes.rows.get(costliest.node, 0)]
+            among = others if among is None else among & others
+        return refusal or outcome
 
     def _place(
-        self, asker: "_Asker", avoid: Collection[Node], *, is_borrowing: bool = False
-    ) -> Slots | Refusal:
-        terms, wall, request_id, among = asker
-        slots = self.placer.place(terms.shape, avoid=avoid, among=among)
+        self, applicant: Applicant, among: Mask | None, *, borrows: bool = False
+    ) -> Search[Slots | Refusal]:
+        context = self._context
+        terms, wall, request_id, *_ = applicant
+        slots = yield from context.placer.place(terms.shape, among)
         if slots is None or not self._state.queue:
             return slots or NO_ROOM
         reserved = None
-        if holder := self.reservation_against(terms, wall, request_id, is_borrowing=is_borrowing):
+        if holder := (yield from self.holder_against(applicant, borrows=borrows)):
             if self._state.settings.queue_order == "fifo":
                 return Refusal("behind", holder)
-            reserved = self.reservations.claim(holder, wall)
+            reserved = yield from self.reservation.claim(holder, wall)
             if reserved and not reserved.is_delayed_by(terms.max_runtime_s, wall):
                 reserved = None
-        elif not self.promises.claims:
-            return slots
-        avoided, refusal = set(avoid), NO_ROOM
-        while slots is not None:
-            harmed = self._harmed(asker, slots, reserved)
-            if not harmed:
-                return slots
+        refusal = NO_ROOM
+        while slots and (harmed := (yield from self._harmed(applicant, slots, reserved))):
+            if refusal is NO_ROOM:
+                # Many nodes may be kept, so all that plainly have nothing to spare go at once.
+                among = (context.filters.room(terms.shape) > 0) & (True if among is None else among)
+                for row, spare in (yield from self.spares(among, reserved, request_id)).items():
+                    among[row] = covers(spare, terms.shape.asked)
             claim = next(iter(harmed.values()))
             refusal = Refusal("kept", claim.waiting, claim)
-            avoided.update(harmed)
-            slots = self.placer.place(terms.shape, avoid=avoided, among=among)
-        return refusal
+            among = ~context.nodes.mask_of(harmed) & (True if among is None else among)
+            slots = yield from context.placer.place(terms.shape, among)
+        return slots or refusal
 
-    def _harmed(self, asker: "_Asker", slots: Slots, reserved: Claim | None) -> dict[Node, Claim]:
+    def _harmed(
+        self, applicant: Applicant, slots: Slots, reserved: RoomClaim | None
+    ) -> Search[dict[str, RoomClaim]]:
         """The nodes on which these slots would take what is kept for another request."""
+        by_node: dict[str, list[Slot]] = {}
+        for slot in slots if reserved or self.nominations.claims else ():
+            by_node.setdefault(slot.node, []).append(slot)
         harmed = {}
-        for name in counts_by_node(slots):
-            claims = [c for c in self.promises.on(name) if c.waiting.id != asker.request_id]
-            if reserved is not None and name in reserved.counts:
-                claims.append(reserved)
-            if claims:
-                node = self._state.fleet.nodes[name]
-                added = [slot for slot in slots if slot.node == name]
-                if future_of(self._state, node, claims, added, asker.terms.shape.role) is None:
-                    harmed[node] = claims[0]
+        for name, added in by_node.items():
+            claims = self._claims_on(name, reserved, applicant.request_id)
+            if claims and (node := self._state.fleet.nodes.get(name)):
+                role = applicant.terms.shape.role
+                if (yield from future_of(self._context.trials, node, claims, added, role)) is None:
+                    harmed[name] = claims[0]
         return harmed
 
+    def _claims_on(
+        self, name: str, reserved: RoomClaim | None, request_id: str | None
+    ) -> list[RoomClaim]:
+        claims = [claim for claim in self.nominations.on(name) if claim.waiting.id != request_id]
+        return [*claims, reserved] if reserved and name in reserved.counts else claims
 
-class _Asker(NamedTuple):
-    terms: Terms
-    wall: float
-    request_id: str | None
-    among: Collection[Node] | None
+
+def _part_of(slot: Slot, resource: str) -> int:
+    return slot.profile.units.get(resource, 0)
+
+
+def _is_as_large(ours: Shape, theirs: Shape) -> bool:
+    if ours == theirs:
+        return True
+    is_as_many = ours.count >= theirs.count and (ours.gpu_memory or 0) >= (theirs.gpu_memory or 0)
+    return bool(theirs.asked) and is_as_many and covers(ours.asked, theirs.asked)

@@ -1,19 +1,21 @@
 """Room that is kept for a waiting request: by a reservation, or after a preemption."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from slotbus.core.queueing.amounts import free_on
-from slotbus.core.queueing.trials import book_slots, holding, without
+from slotbus.core.budget import Search
+from slotbus.core.placement.trials import Trials
 from slotbus.core.state.leases import Waiting
 from slotbus.core.state.node import Node, SlotKey
-from slotbus.core.state.pool_state import PoolState
-from slotbus.core.state.slots import Slot
+from slotbus.core.state.slots import Slot, Slots
 
 
-class Claim(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class RoomClaim:
     waiting: Waiting
-    counts: Mapping[str, int]  # of its slots, by node
+    slots: Slots  # where it could go; any other slots on the same nodes would do as well
+    counts: Mapping[str, int]  # of those slots, by node
     awaited: Mapping[str, Sequence[SlotKey]]  # the slots that must go first, by node
     due: float | None = None  # the latest of the ends that those slots are certain to have
 
@@ -21,27 +23,24 @@ class Claim(NamedTuple):
         return self.due is None or runtime_s is None or wall + runtime_s > self.due
 
 
+def counts_by_node(slots: Iterable[Slot]) -> Mapping[str, int]:
+    return Counter(slot.node for slot in slots)
+
+
 def future_of(
-    state: PoolState,
+    trials: Trials,
     node: Node,
-    claims: Sequence[Claim],
+    claims: Sequence[RoomClaim],
     added: Iterable[Slot] = (),
     role: str | None = None,
-) -> Node | None:
+) -> Search[Node | None]:
     """A copy of the node once the claims have started beside `added`. None if they cannot."""
-    keys = dict.fromkeys(key for claim in claims for key in claim.awaited.get(node.name, ()))
-    twin = without(node, [holding(state, node, key) for key in keys if key in node.slots])
+    keys = (key for claim in claims for key in claim.awaited.get(node.name, ()))
+    copy = trials.without(node, [node.slots[key] for key in keys if key in node.slots])
     for slot in added:
-        twin.book(slot, role, 1)
-    for claim in claims:
+        copy.book(slot, role, 1)
+    for claim in list(claims):
         count = claim.counts[node.name]
-        if book_slots(twin, claim.waiting.terms.shape, count, state.settings) < count:
+        if (yield from trials.book_slots(copy, claim.waiting.terms.shape, count)) < count:
             return None
-    return twin
-
-
-def spare_on(state: PoolState, node: Node, claims: Sequence[Claim]) -> dict[str, int]:
-    """What is free now and will not be needed by the claims."""
-    future = future_of(state, node, claims)
-    later = free_on(future) if future else {}
-    return {name: min(units, later.get(name, 0)) for name, units in free_on(node).items()}
+    return copy

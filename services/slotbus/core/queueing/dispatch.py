@@ -1,248 +1,394 @@
 """Finding the next waiting request that may start.
 
-Once none may, a lane can only come to fit on a node that gains, so just those nodes are looked at.
-The exceptions are remembered: a lane that its quota held up is AWAKE, and nodes whose room was
-kept from a lane are looked at again.
+Once none may, a class can only come to fit on a node that is freed, so just the classes that are
+small enough for such a node are tried. Where something else than room held a class back, it is
+flagged, and woken when that changes. One failure rules out all the classes that must fail alike.
+
+Classes are tried in order, but no search holds up the others for long. Once the work since the
+last rest is over `_PATIENCE`, a long search is set aside, and its class loses its turn.
 """
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from slotbus.core.placement.matcher import match
-from slotbus.core.queueing.admission import Admission, Refusal
-from slotbus.core.queueing.amounts import Amounts, free_on, most_of
-from slotbus.core.queueing.claims import Claim, spare_on
-from slotbus.core.queueing.lanes import (
-    AWAKE,
-    KIND,
-    PRIORITY,
-    SEARCH,
-    SHORTEST,
-    Lane,
-    Mask,
-    Numbers,
-    bare,
-)
-from slotbus.core.state.leases import Waiting
-from slotbus.core.state.node import Node
-from slotbus.core.state.pool_state import PoolState
-from slotbus.core.state.slots import Slot
+from slotbus.core.budget import Search, Task
+from slotbus.core.placement import node_index
+from slotbus.core.placement.columns import Mask, Rows
+from slotbus.core.placement.vacancies import only_gpus
+from slotbus.core.queueing import class_index as columns
+from slotbus.core.queueing.admission import Admission, Applicant, Refusal
+from slotbus.core.queueing.class_index import most_room
+from slotbus.core.queueing.context import SchedulingContext
+from slotbus.core.state.leases import EquivalenceClass, Waiting
+from slotbus.core.state.slots import Slots
+from slotbus.core.state.terms import Shape
+from slotbus.resources import GPU
 
-_FEW = 8
-_MANY_AWAKE = 256  # as after a takeover, or a change of a quota
-_RECHECK_PROMISES_S = 1.0
+_PATIENCE = 200_000
+_SHORT_SEARCH = 3000
 
 
-class Start(NamedTuple):
+class Placement(NamedTuple):
+    """A proposal."""
+
     waiting: Waiting
-    slots: tuple[Slot, ...]
+    slots: Slots
+    seen: tuple[int, int]  # the state's seq and the node index's stamp, as the search began
 
 
 class Dispatch:
-    def __init__(self, state: PoolState, admission: Admission) -> None:
+    def __init__(self, context: SchedulingContext, admission: Admission) -> None:
         self.wake = math.inf  # when time alone may let something start
-        self._state, self._admission, self._table = state, admission, state.queue.table
-        self._gained: dict[Node, None] = {}
-        self._was_kept = False
-        self._held_for: str | None = None  # whose reservation held lanes back last time
-        self._spares: dict[Node, tuple[Claim, int, Amounts]] = {}  # with the node's version
+        self._context = context
+        self._classes = context.classes
+        self._admission = admission
+        self._task: Task[Placement | None] | None = None
+        self._aside: dict[int, tuple[EquivalenceClass, Task[Placement | None]]] = {}  # by EFFORT
+        self._group: EquivalenceClass | None = None  # that `_task` is for
+        self._work = 0  # since the last rest, but for searches that found a place
+        self._version = -1  # of the context, when its changes were last taken in
+        self._rested_at = 0  # the node index's stamp
+        self._freed_at = 0
+        self._kinds_seen = 0
+        self._kept_for: tuple[object, ...] = ()
+        self._is_resting = False
 
-    def notice(self, gained: Iterable[Node]) -> None:
-        self._gained.update(dict.fromkeys(gained))
+    def is_undecided(self, group: EquivalenceClass | None) -> bool:
+        row = self._classes.rows.get(group) if group else None
+        is_owed = row is None or self._classes.flags.cells[[columns.TRY, columns.SLOW], row].any()
+        return bool(is_owed) or group is self._group
 
-    def next_start(self, wall: float) -> Start | None:
-        admission, self._was_kept = self._admission, False
-        if admission.promises.claims and (start := self._start_promised(wall)):
-            return start
-        if self._state.settings.queue_order == "fifo":
-            self._table.flags(AWAKE)[:] = True
-            if (oldest := admission.reservations.holder(wall)) is not None:
-                self._rest(wall)
-                outcome = admission.admit(oldest.terms, wall, oldest.id)
-                return None if isinstance(outcome, Refusal) else Start(oldest, outcome)
-        if np.count_nonzero(awake := self._table.flags(AWAKE)) > _MANY_AWAKE:
-            awake &= self._table.fitting(admission.outlooks.survey.most_free())
-        nodes = [node for node in self._gained if node.unschedulable is None]
-        wanted = awake | self._fitting(map(free_on, nodes), nodes)
-        if wanted.any() and (start := self._start_wanted(wanted, nodes, wall)):
-            return start
-        self._rest(wall)
-        return None
+    def step(self, wall: float) -> Placement | bool:
+        """A proposal, or whether any work was done. The indexes must be up to date."""
+        budget = self._context.budget
+        if self._is_resting and self._is_unchanged(wall):
+            return False
+        self._is_resting = False
+        began = budget.spent
+        if (task := self._task or self._next_task(wall)) is None:
+            return not self._is_resting
+        self._task = None  # so that one which raises is not resumed
+        limit = math.inf  # where turns have no limit, as in a simulator, nothing is set aside
+        if self._group is not None and budget.limit < math.inf:
+            limit = budget.spent + max(_SHORT_SEARCH - task.spent, _PATIENCE - self._work)
+        is_done = task.advance(budget, min(limit, budget.limit))
+        self._work += budget.spent - began
+        if is_done:
+            self._group = None
+            self._work -= task.spent if task.result else 0
+            return task.result or True
+        if budget.spent < limit:
+            self._task = task
+        else:
+            self._set_aside()
+        return True
 
-    def _start_promised(self, wall: float) -> Start | None:
-        promises, nodes = self._admission.promises, self._state.fleet.nodes
-        for claim in list(promises.claims.values()):
-            waiting = self._state.queue[claim.waiting.id]
-            own = [nodes[name] for name in claim.counts if name in nodes]
-            is_under_way = promises.is_under_way(claim)
-            # Its own promise can make its lane seem over quota, so room elsewhere is sought here.
-            is_limited = waiting.terms.tenant in self._state.tenants.limits
-            has_news = self._gained if is_limited else any(node in self._gained for node in own)
-            if is_under_way and not has_news:
-                continue
-            for among in (own, None):
-                outcome = self._admission.admit(waiting.terms, wall, waiting.id, among)
-                if not isinstance(outcome, Refusal):
-                    return Start(waiting, outcome)
-            if not is_under_way:
-                promises.drop(waiting.id)
-                if lane := self._state.queue.lane_of(waiting.terms):
-                    self._table.flags(SEARCH)[lane.place] = True
-        return None
+    def step_aside(self, wall: float) -> Placement | bool:
+        """The same, for the searches that were set aside. The shortest so far goes first.
 
-    def _start_wanted(self, wanted: Mask, nodes: list[Node], wall: float) -> Start | None:
-        fairness, table = self._admission.fairness, self._table
-        shares, within = fairness.lane_shares(), fairness.lanes_within_quota()
-        over = wanted & ~within
-        if start := self._first_start(_Round(wanted & within, over, shares, nodes, wall, False)):
-            return start
-        if not over.any():
+        One that outlasts its class's EFFORT begins again later, with four times as much.
+        """
+        classes = self._classes
+        budget = self._context.budget
+        rows = np.flatnonzero(classes.flags[columns.SLOW])
+        if not len(rows):
+            return False
+        efforts = classes.numbers[columns.EFFORT][rows]
+        effort = int(efforts.min())
+        budget.charge(classes.cost(2) + classes.cost(8, len(rows)))
+        group, task = self._aside.pop(effort, (None, None))
+        if task is None or group not in classes.rows:
+            group = classes.first(rows[efforts == effort]) or classes.classes[rows[0]]
+            classes.settle(classes.rows[group])
+            task = Task(self._attempt(group, wall, is_aside=True), group.head.id)
+        most = _SHORT_SEARCH * 4 ** (effort + 1)
+        if task.advance(budget, min(budget.limit, budget.spent + most - task.spent)):
+            self._is_resting = False
+            classes.flags[columns.SLOW][classes.rows[group]] = False
+            return task.result or True
+        if task.spent < most:
+            self._aside[effort] = (group, task)
+        else:
+            classes.numbers[columns.EFFORT][classes.rows[group]] += 1
+        return True
+
+    def abandon(self) -> None:
+        self.retry(self._group)
+        self._task = self._group = None
+        self._aside.clear()
+
+    def retry(self, group: EquivalenceClass | None) -> None:
+        self._is_resting = False
+        if group in self._classes.rows:
+            self._classes.wake(self._classes.rows[group])
+
+    def _is_unchanged(self, wall: float) -> bool:
+        is_same_claim = self._kept_for[:1] in ((), (self._admission.reservation.present_claim,))
+        return self._version == self._context.version and wall < self.wake and is_same_claim
+
+    def _next_task(self, wall: float) -> Task[Placement | None] | None:
+        """Requests that leases were preempted for go before all others."""
+        context = self._context
+        nominations = self._admission.nominations
+        self._group = None
+        for ids, search in (
+            (nominations.unplaced, self._recover),
+            (nominations.due, self._nominee),
+        ):
+            if ids:
+                request_id, _ = ids.popitem()
+                waiting = context.state.queue.get(request_id)
+                return Task(search(waiting, wall), request_id) if waiting else None
+        flags = self._classes.flags
+        # A long pass takes in no news until it ends, or the youngest would never be reached.
+        is_waiting = (flags[columns.TRY] & ~flags[columns.SLOW]).any()
+        if not self._is_unchanged(wall) and (self._work < _PATIENCE or not is_waiting):
+            self._work = self._work if is_waiting else 0
+            self._take_in_freed_nodes()
+            if flags[columns.KEPT].any() or flags[columns.OVER_QUOTA].any():
+                return Task(self._review_kept(wall))
+            self._kept_for = ()
+            self.wake = math.inf
+        if (group := self._first()) is None:
+            self._is_resting = self._is_unchanged(wall)
+            self._work = 0
+            self._rested_at = self._freed_at
             return None
-        borrowing = over & fairness.lanes_that_may_borrow()
-        # Whatever room is left may suit these once their quota allows.
-        table.flags(AWAKE)[:] |= over & ~borrowing
-        return self._first_start(_Round(borrowing, over, shares, nodes, wall, True))
+        self._group = group
+        was_long = self._classes.numbers[columns.EFFORT][self._classes.rows[group]] > 1
+        if was_long and context.budget.limit < math.inf:
+            self._set_aside()
+            return None
+        self._classes.settle(self._classes.rows[group])
+        return Task(self._attempt(group, wall), group.head.id)
 
-    def _first_start(self, current: "_Round") -> Start | None:
-        table = self._table
-        has_narrowed = self._narrow_as_before(current)
-        while lane := table.first(current.mask, current.shares):
-            current.mask[lane.place] = False
-            is_awake = table.flags(AWAKE)[lane.place]
-            if not is_awake and self._is_ruled_out(lane, current):
-                continue
-            outcome = self._try(lane, current, is_awake=bool(is_awake))
-            if isinstance(outcome, Start):
-                return outcome
-            is_over = outcome.kind == "over_quota"
-            current.over[lane.place], table.flags(AWAKE)[lane.place] = is_over, is_over
-            if is_over and outcome.other is not None:
-                self._was_kept = True
-                self._narrow_to_quota(current, outcome.other)
-            if outcome.claim is not None:
-                self._was_kept = True
-                if not has_narrowed and current.mask.any():
-                    has_narrowed = True
-                    self._narrow_to_spare(current, outcome.claim)
+    def _first(self) -> EquivalenceClass | None:
+        classes = self._classes
+        rows = np.flatnonzero(classes.flags[columns.TRY] & ~classes.flags[columns.SLOW])
+        self._context.budget.charge(classes.cost(4) + classes.cost(12, len(rows)))
+        if len(rows) <= 1:
+            return classes.first(rows)
+        tiers = classes.numbers[columns.TIER][rows]
+        fairness = self._admission.fairness
+        is_fair = len(fairness) > 1 and self._context.state.settings.queue_order != "fifo"
+        return classes.first(rows[tiers == tiers.min()], fairness.shares() if is_fair else None)
+
+    def _set_aside(self) -> None:
+        if self._group in self._classes.rows:
+            self._classes.flags[columns.SLOW][self._classes.rows[self._group]] = True
+        self._group = None
+
+    def _take_in_freed_nodes(self) -> None:
+        """Flag those that may fit on a node that was just freed, and clear those that no longer."""
+        nodes = self._context.nodes
+        classes = self._classes
+        self._version = self._context.version
+        if nodes.freed_at > self._rested_at and classes.classes:
+            freed = nodes.numbers[node_index.FREED_AT] * nodes.flags[node_index.IS_OPEN]
+            room = most_room(nodes, freed > self._rested_at)
+            may_fit = classes.fitting(room)
+            if nodes.freed_at > self._freed_at:
+                is_allowed = classes.numbers[columns.TIER] < columns.BARRED
+                classes.flags[columns.TRY] |= is_allowed & classes.anchored_on(
+                    freed > self._freed_at
+                )
+            classes.flags[columns.TRY] &= may_fit | classes.flags[columns.AWAKE]
+            self._context.budget.charge(classes.cost(20))
+        self._freed_at = nodes.freed_at
+        if self._kinds_seen != nodes.kinds_seen:
+            self._kinds_seen = nodes.kinds_seen
+            # On a larger card, the same memory is a smaller share.
+            classes.wake(
+                classes.flags[columns.OVER_QUOTA] & (classes.numbers[columns.GPU_MEMORY] > 0)
+            )
+
+    def _review_kept(self, wall: float) -> Search[None]:
+        """Wake those that a reservation held back, if it or anything that decides on it changed."""
+        admission = self._admission
+        is_fifo = self._context.state.settings.queue_order == "fifo"
+        yield from admission.holders.refresh(wall)
+        holder = admission.holders.holder
+        self.wake = admission.holders.next_change()
+        if holder and not is_fifo and self._classes.flags[columns.KEPT].any():
+            yield from admission.reservation.claim(holder, wall)
+            self.wake = min(self.wake, admission.reservation.next_change(holder, wall))
+        is_contested = len(admission.fairness) > 1 or admission.holders.is_for_borrower
+        shares = admission.fairness.version if is_contested else 0
+        basis = (
+            admission.reservation.present_claim,
+            holder,
+            admission.holders.is_for_borrower,
+            shares,
+        )
+        if basis != self._kept_for:
+            self._kept_for = basis
+            is_allowed = self._classes.numbers[columns.TIER] < columns.BARRED
+            self._classes.wake(self._classes.flags[columns.KEPT] & is_allowed)
+            self._classes.flags[columns.KEPT][:] = False
+
+    def _recover(self, waiting: Waiting, wall: float) -> Search[None]:
+        return self._admission.nominations.recover(waiting, wall)
+
+    def _nominee(self, waiting: Waiting, wall: float) -> Search[Placement | None]:
+        nominations = self._admission.nominations
+        if (claim := nominations.claims.get(waiting.id)) is None:
+            return None
+        own = self._context.nodes.mask_of(claim.counts)
+        self._context.budget.charge(20 + len(claim.counts))
+        outcome = yield from self._admit(waiting, Applicant(waiting.terms, wall, waiting.id, own))
+        if isinstance(outcome, Placement):
+            return outcome
+        if not nominations.is_under_way(claim):
+            nominations.drop(waiting.id)
         return None
 
-    def _try(self, lane: Lane, current: "_Round", *, is_awake: bool) -> Start | Refusal:
-        line, wall = self._state.queue, current.wall
-        is_local = not is_awake and lane.terms.shape.count == 1 and len(current.nodes) <= _FEW
+    def _admit(self, waiting: Waiting, applicant: Applicant) -> Search[Placement | Refusal]:
+        seen = (self._context.state.seq, self._context.nodes.stamp)
+        outcome = yield from self._admission.admit(applicant)
+        return outcome if isinstance(outcome, Refusal) else Placement(waiting, outcome, seen)
 
-        def attempt(waiting: Waiting) -> Start | Refusal:
-            among = current.nodes if is_local else None
-            outcome = self._admission.admit(
-                waiting.terms, wall, waiting.id, among, may_borrow=current.is_borrowing
+    def _attempt(
+        self, group: EquivalenceClass, wall: float, *, is_aside: bool = False
+    ) -> Search[Placement | None]:
+        classes = self._classes
+        began = self._context.budget.spent
+        borrows = classes.numbers[columns.TIER][classes.rows[group]] == columns.BORROWING
+        waiting = group.head
+        applicant = Applicant(waiting.terms, wall, waiting.id, may_borrow=borrows)
+        outcome = yield from self._admit(waiting, applicant)
+        # A younger member may end before the reservation is due.
+        claim = outcome.claim if isinstance(outcome, Refusal) else None
+        shortest = group.shortest
+        if claim and shortest and not claim.is_delayed_by(shortest.terms.max_runtime_s, wall):
+            applicant = applicant._replace(terms=shortest.terms, request_id=shortest.id)
+            outcome = yield from self._admit(shortest, applicant)
+        if (row := classes.rows.get(group)) is None:
+            return None
+        lengths = math.log(max(self._context.budget.spent - began, 1) / _SHORT_SEARCH, 4)
+        classes.numbers[columns.EFFORT][row] = max(int(lengths), 0) * isinstance(outcome, Refusal)
+        if isinstance(outcome, Placement):
+            classes.flags[columns.TRY][row] = classes.flags[columns.AWAKE][row] = True
+            return outcome
+        if outcome.kind == "over_quota":
+            self._hold_back_by_quota(row, waiting, outcome)
+        elif outcome.kind != "no_room":
+            flag = columns.OVER_QUOTA if outcome.kind == "nothing_to_borrow" else columns.KEPT
+            classes.flags[flag][row] = True
+        if outcome.kind in ("kept", "behind") and not self._kept_for:
+            self._version = -1  # to work out when the reservation may move
+        # Nodes may have been freed since a search aside began, so it says nothing of others.
+        if outcome.kind != "over_quota" and not is_aside and classes.flags[columns.TRY].any():
+            yield from self._rule_out_alike(group, outcome, wall)
+        return None
+
+    def _hold_back_by_quota(self, row: int, waiting: Waiting, refusal: Refusal) -> None:
+        """With it go the tenant's other classes that need the part that is kept."""
+        classes = self._classes
+        rows = np.array([row])
+        if (holder := refusal.other) and not refusal.depends_on_node:
+            others = self._admission.fairness.rows_of(waiting.terms.tenant)
+            is_bound = classes.numbers[columns.PRIORITY][others] <= holder.terms.priority
+            is_bound &= classes.numbers[columns.SEQ][others] != holder.seq
+            is_bound &= (
+                ~classes.flags[columns.NOMINATED][others] & classes.flags[columns.TRY][others]
             )
-            return outcome if isinstance(outcome, Refusal) else Start(waiting, outcome)
+            rows = np.append(rows, others[is_bound & ~classes.within(others, refusal.left)])
+        classes.flags[columns.OVER_QUOTA][rows] = True
+        if self._context.state.tenants.may_borrow(waiting.terms.tenant):
+            classes.numbers[columns.TIER][rows] = columns.BORROWING
+            classes.wake(rows)
+        elif not refusal.depends_on_node:
+            classes.numbers[columns.TIER][rows] = columns.BARRED
+            classes.settle(rows)
 
-        outcome = attempt(line.head(lane))
-        if isinstance(outcome, Refusal) and outcome.claim and lane.by_runtime:
-            runtime_s, _, shortest = lane.by_runtime[0]
-            if not outcome.claim.is_delayed_by(runtime_s, wall):
-                return attempt(line[shortest])
-        return outcome
-
-    def _is_ruled_out(self, lane: Lane, current: "_Round") -> bool:
-        """If its cards or constraints rule out the gained nodes, they do for all of its kind."""
-        if len(current.nodes) > _FEW:
-            return False
-        shape, settings = lane.terms.shape, self._state.settings
-        if any(isinstance(match(node, shape, settings), Slot) for node in current.nodes):
-            return False
-        if not any(isinstance(match(node, bare(shape), settings), Slot) for node in current.nodes):
-            current.mask[:] &= ~self._table.sharing(KIND, lane) | self._table.flags(AWAKE)
-        return True
-
-    def _narrow_as_before(self, current: "_Round") -> bool:
-        """A reservation that held lanes back last time most likely still does."""
-        reservations = self._admission.reservations
-        if self._held_for is None or not current.mask.any():
-            return False
-        holder = reservations.holder(current.wall)
-        if holder is None or holder.id != self._held_for:
-            return False
-        if (claim := reservations.claim(holder, current.wall)) is None:
-            return False
-        before = np.count_nonzero(current.mask)
-        self._narrow_to_spare(current, claim)
-        self._was_kept |= bool(np.count_nonzero(current.mask) < before)
-        return True
-
-    def _narrow_to_quota(self, current: "_Round", holder: Waiting) -> None:
-        """Drop at once the lanes that need the part of their quota that is kept for `holder`."""
-        table, admission = self._table, self._admission
-        left = admission.reservations.left_beside(holder, admission.headroom(holder.terms, None))
-        held = current.mask & table.of_tenant(holder.terms.tenant)
-        held &= ~table.within([left] * len(table.tenants))
-        if lane := self._state.queue.lane_of(holder.terms):
-            held[lane.place] = False
-        table.flags(AWAKE)[:] |= held
-        current.over[:] |= held
-        current.mask[:] &= ~held
-
-    def _narrow_to_spare(self, current: "_Round", claim: Claim) -> None:
-        """Drop at once the lanes that could only start in room that is kept from them."""
-        table, promises, holder = self._table, self._admission.promises, claim.waiting
-        is_reservation = holder.id not in promises
-        is_for_borrower = self._admission.reservations.is_for_borrower
-        if is_reservation and is_for_borrower and not current.is_borrowing:
+    def _rule_out_alike(
+        self, group: EquivalenceClass, refusal: Refusal, wall: float
+    ) -> Search[None]:
+        context = self._context
+        classes = self._classes
+        shape = group.terms.shape
+        if refusal.kind == "behind":
+            rows = np.flatnonzero(classes.flags[columns.TRY])
+            self._keep_back(rows[self._is_bound(rows, refusal, wall)])
             return
+        admitting = yield from context.filters.admitting(shape)
+        room = most_room(context.nodes, admitting)
+        most = yield from self._most_slots(shape, admitting)
+        spare = (yield from self._most_spare(admitting, refusal)) if refusal.claim else room
+        if (row := classes.rows.get(group)) is None:
+            return
+        rows = classes.family_of(row, classes.flags[columns.TRY])
+        context.budget.charge(classes.cost(3) + classes.cost(40, len(rows)))
+        fails = ~classes.fitting(room, rows)
+        fails |= classes.no_smaller_than(row, rows, ()) & (
+            classes.numbers[columns.COUNT][rows] > most
+        )
+        no_smaller = classes.no_smaller_than(
+            row, rows, (columns.COUNT, columns.CPU, columns.MEMORY)
+        )
+        if refusal.claim is None:
+            classes.settle(rows[fails | no_smaller])
+            return
+        classes.settle(rows[fails])
+        is_kept = ~fails & (no_smaller | ~classes.fitting(spare, rows))
+        self._keep_back(rows[is_kept & self._is_bound(rows, refusal, wall)])
 
-        def spare(node: Node) -> Amounts:
-            if is_reservation and node.name in claim.counts:
-                return self._spare_beside(node, claim)
-            claims = promises.on(node.name)
-            return spare_on(self._state, node, claims) if claims else free_on(node)
+    def _most_slots(self, shape: Shape, admitting: Mask) -> Search[float]:
+        """How many slots with this shape's GPUs fit, whatever else they ask for."""
+        if not shape.is_gang or GPU not in shape.asked:
+            return math.inf
+        gpus = only_gpus(shape)
+        filters = self._context.filters
+        return (yield from filters.most_slots(gpus, filters.room(gpus) * admitting))
 
-        hopeful = table.flags(AWAKE) | self._fitting(map(spare, current.nodes), current.nodes)
-        if is_reservation and current.is_borrowing == is_for_borrower:
-            hopeful |= table.numbers(PRIORITY) > holder.terms.priority
-            if current.shares is not None:
-                hopeful |= current.shares < self._admission.fairness.share(holder.terms.tenant)
-            if lane := self._state.queue.lane_of(holder.terms):
-                hopeful[lane.place] = True
-        if claim.due is not None:
-            hopeful |= current.wall + table.numbers(SHORTEST) <= claim.due
-        current.mask[:] &= hopeful
+    def _most_spare(self, admitting: Mask, refusal: Refusal) -> Search[list[float]]:
+        """As `most_room`, but of a node with a claim on it only what that can spare."""
+        nodes = self._context.nodes
+        reserved = self._admission.reservation.present_claim
+        spares = yield from self._admission.spares(
+            admitting, reserved if reserved is refusal.claim else None, None
+        )
+        others = admitting.copy()
+        others[list(spares)] = False
+        room = most_room(nodes, others)
+        for place, name in enumerate(("cpu", "memory", GPU)):
+            room[place] = max([room[place], *(spare.get(name, 0) for spare in spares.values())])
+        return [*room[:3], math.inf if spares and room[2] > 0 else max(room[3], 0)]
 
-    def _spare_beside(self, node: Node, claim: Claim) -> Amounts:
-        known = self._spares.get(node)
-        if known is None or known[0] is not claim or known[1] != node.version:
-            if len(self._spares) > len(claim.counts):
-                self._spares.clear()
-            known = self._spares[node] = claim, node.version, spare_on(self._state, node, [claim])
-        return known[2]
+    def _is_bound(self, rows: Rows, refusal: Refusal, wall: float) -> Mask:
+        """Those that certainly must leave alone the room that the refused one had to."""
+        admission = self._admission
+        numbers = self._classes.numbers
+        mask: Mask = ~self._classes.flags[columns.NOMINATED][rows]
+        holder = refusal.other
+        if holder is None or holder.id in admission.nominations.claims:
+            return mask
+        if holder is not admission.holders.holder:
+            return mask & False
+        is_level = numbers[columns.PRIORITY][rows] == holder.terms.priority
+        passes = numbers[columns.PRIORITY][rows] > holder.terms.priority
+        if len(admission.fairness) > 1 and refusal.claim:
+            shares = admission.fairness.shares()
+            theirs = shares[admission.fairness.number_of(holder.terms.tenant)]
+            is_owed = is_level & (shares[numbers[columns.TENANT][rows].astype(np.intp)] < theirs)
+            if not admission.fairness.has_had_a_turn(holder):
+                is_owed &= numbers[columns.COUNT][rows] >= holder.terms.shape.count
+                is_owed &= numbers[columns.GPUS][rows] >= holder.terms.shape.asked.get(GPU, 0)
+            passes |= is_owed
+        borrows = numbers[columns.TIER][rows] == columns.BORROWING
+        is_same_tier = borrows == admission.holders.is_for_borrower
+        # A class in the borrowing tier may yet turn out to be within its quota.
+        mask &= (
+            np.where(is_same_tier, ~passes, borrows)
+            & ~self._classes.flags[columns.OVER_QUOTA][rows]
+        )
+        if refusal.claim and refusal.claim.due is not None:
+            mask &= wall + numbers[columns.SHORTEST][rows] > refusal.claim.due
+        mask &= numbers[columns.SEQ][rows] != holder.seq
+        return mask
 
-    def _fitting(self, rooms: Iterable[Amounts], nodes: list[Node]) -> Mask | bool:
-        return bool(nodes) and self._table.fitting(most_of(rooms), (node.name for node in nodes))
-
-    def _rest(self, wall: float) -> None:
-        """Nothing may start now. Note what would change that, besides a node that gains."""
-        promises, reservations = self._admission.promises, self._admission.reservations
-        self._gained, self.wake, self._held_for = {}, math.inf, None
-        if promises.claims:
-            self.wake = wall + _RECHECK_PROMISES_S
-        if self._was_kept:
-            claims = list(promises.claims.values())
-            if (holder := reservations.holder(wall)) and (held := reservations.claim(holder, wall)):
-                claims.append(held)
-                self._held_for = holder.id
-            nodes = self._state.fleet.nodes
-            self.notice(nodes[name] for claim in claims for name in claim.counts if name in nodes)
-            self.wake = min(self.wake, reservations.next_change(wall))
-
-
-class _Round(NamedTuple):
-    """One sweep over lanes: first those within their quota, then those that would borrow."""
-
-    mask: Mask  # the lanes yet to try
-    over: Mask  # those found to be over their quota
-    shares: Numbers | None
-    nodes: list[Node]  # that gained
-    wall: float
-    is_borrowing: bool
+    def _keep_back(self, rows: Rows) -> None:
+        self._classes.settle(rows)
+        self._classes.flags[columns.KEPT][rows] = True

@@ -1,11 +1,13 @@
 """Why a request does not start, in words."""
 
-from slotbus.core.placement.fit import Miss, show_amount
-from slotbus.core.queueing.admission import Admission, Refusal
-from slotbus.core.queueing.amounts import over_limit
-from slotbus.core.queueing.outlook import FITS, Census, Outlook
+from slotbus.core.budget import Search
+from slotbus.core.placement.diagnosis import Miss, show_amount
+from slotbus.core.placement.feasibility import Feasibility
+from slotbus.core.queueing.admission import Admission, Applicant, Refusal
+from slotbus.core.queueing.context import SchedulingContext
+from slotbus.core.queueing.node_counts import FITS, NodeCounts, count_nodes
 from slotbus.core.state.leases import Waiting
-from slotbus.core.state.pool_state import PoolState
+from slotbus.core.state.tenants import over_limit
 from slotbus.core.state.terms import Shape, Terms
 from slotbus.messages import Explanation
 
@@ -32,34 +34,56 @@ _ADVICE_FOR_CLOSED = {
 
 
 class Explainer:
-    def __init__(self, state: PoolState, admission: Admission) -> None:
-        self._state, self._admission = state, admission
-        self._basis: tuple[int, ...] = ()
+    def __init__(self, context: SchedulingContext, admission: Admission) -> None:
+        self._context = context
+        self._admission = admission
+        self._stamp = 0
         self._cached: dict[tuple[object, ...], Explanation] = {}
+        self._counts: dict[Shape, NodeCounts] = {}
 
-    def explain(self, terms: Terms, refusal: Refusal, request_id: str | None) -> Explanation:
+    def explain(self, applicant: Applicant, refusal: Refusal) -> Search[Explanation]:
         """A burst of like requests is explained once."""
-        survey, promises = self._admission.outlooks.survey, self._admission.promises
-        survey.refresh()
-        basis = (survey.version, self._state.tenants.version, promises.version)
-        if basis != self._basis or len(self._cached) > _MOST_CACHED:
-            self._basis, self._cached = basis, {}
-        claim = refusal.claim
-        other = refusal.other and (refusal.other.id, claim and (claim.due, *claim.counts))
-        own = request_id if request_id in promises else None
-        key = (terms.shape, terms.tenant, refusal.kind, other, own)
+        context = self._context
+        terms = applicant.terms
+        if self._stamp != context.nodes.stamp or len(self._cached) > _MOST_CACHED:
+            self._stamp = context.nodes.stamp
+            self._cached = {}
+            self._counts = {}
+        nominee = self._admission.nominations.claims.get(applicant.request_id or "")
+        quota = refusal.taken and (terms.tenant, self._admission.fairness.version)
+        other = refusal.other and refusal.other.id
+        key = (terms.shape, refusal.kind, other, refusal.claim, quota, nominee)
         if (found := self._cached.get(key)) is None:
-            found = self._cached[key] = self._compose(terms, refusal, own)
+            feasibility = yield from context.feasibility.of(terms.shape)
+            if (nodes := self._counts.get(terms.shape)) is None:
+                nodes = yield from count_nodes(context, terms.shape, feasibility.taken)
+            context.budget.charge(40)
+            nominee_id = applicant.request_id if nominee else None
+            found = self._cached[key] = self._compose(
+                terms, refusal, nominee_id, feasibility, nodes
+            )
+            self._counts[terms.shape] = nodes
         return found
 
-    def _compose(self, terms: Terms, refusal: Refusal, promised: str | None) -> Explanation:
-        outlook = self._admission.outlooks.of(terms.shape)
-        census = outlook.census()
-        counts = dict(census.counts)
-        if not outlook.is_possible:
-            reason, summary, advice = _impossible(terms.shape, census)
+    def clear(self) -> None:
+        self._stamp = -1
+
+    def _compose(
+        self,
+        terms: Terms,
+        refusal: Refusal,
+        nominee_id: str | None,
+        feasibility: Feasibility,
+        nodes: NodeCounts,
+    ) -> Explanation:
+        counts = dict(nodes.counts)
+        if refusal.kind == "no_room" and not terms.shape.is_gang and FITS in counts:
+            # The index's columns do not show a card with less memory left than share.
+            counts["fragmented"] = counts.get("fragmented", 0) + counts.pop(FITS)
+        if not feasibility.is_possible:
+            reason, summary, advice = _impossible(terms.shape, nodes)
         elif refusal.taken is not None:
-            reason, summary, advice = self._over_quota(terms, refusal, promised)
+            reason, summary, advice = self._over_quota(terms, refusal, nominee_id)
         elif refusal.other is not None:
             reason, summary, advice = self._kept(refusal, refusal.other)
             if with_room := counts.pop(FITS, 0):
@@ -68,12 +92,13 @@ class Explainer:
                     kept = min(with_room, len(refusal.claim.counts))
                 counts |= {"reserved": counts.get("reserved", 0) + kept, FITS: with_room - kept}
         else:
-            reason, summary, advice = _no_room(terms.shape, outlook, census)
-        if promised is not None:
-            nodes = _listed(list(self._admission.promises.claims[promised].counts))
-            summary, advice = f"room is being made for it on {nodes}", ["wait for leases to leave"]
+            reason, summary, advice = _no_room(terms.shape, feasibility, nodes)
+        if nominee_id is not None:
+            names = _listed(list(self._admission.nominations.claims[nominee_id].counts))
+            summary = f"room is being made for it on {names}"
+            advice = ["wait for leases to leave"]
         counts = {cause: count for cause, count in counts.items() if count}
-        nearest = census.nearest and f"{census.nearest[0].name}: {census.nearest[1].detail}"
+        nearest = nodes.nearest and f"{nodes.nearest[0].name}: {nodes.nearest[1].detail}"
         detail = f"{summary}; {_counted(counts)}" if counts else summary
         if nearest and refusal.kind == "no_room":
             detail += f"; nearest is {nearest}"
@@ -84,14 +109,19 @@ class Explainer:
         )
 
     def _over_quota(
-        self, terms: Terms, refusal: Refusal, promised: str | None
+        self, terms: Terms, refusal: Refusal, nominee_id: str | None
     ) -> tuple[str, str, list[str]]:
-        tenant, taken = _short(str(terms.tenant)), refusal.taken or {}
-        headroom, tenants = self._admission.headroom(terms, promised), self._state.tenants
-        left = self._admission.reservations.left_beside(refusal.other, headroom)
-        name = over_limit(taken, headroom) or over_limit(taken, left) or next(iter(headroom))
-        limit, wanted = tenants.limits[terms.tenant][name], taken.get(name, 0)
-        held, asked = (show_amount(name, units) for units in (limit - headroom[name], wanted))
+        tenants = self._context.state.tenants
+        tenant = _short(str(terms.tenant))
+        taken = refusal.taken or {}
+        headroom = self._admission.fairness.headroom(terms.tenant, nominee_id)
+        name = (
+            over_limit(taken, headroom) or over_limit(taken, refusal.left) or next(iter(headroom))
+        )
+        limit = tenants.limits[terms.tenant][name]
+        wanted = taken.get(name, 0)
+        held = show_amount(name, limit - headroom[name])
+        asked = show_amount(name, wanted)
         summary = (
             f"tenant {tenant} holds {name} {held} of its limit of {show_amount(name, limit)}, "
             f"and this takes {asked}"
@@ -108,12 +138,13 @@ class Explainer:
         return "over_quota", summary, [*advice, "let the tenant borrow idle capacity"]
 
     def _kept(self, refusal: Refusal, other: Waiting) -> tuple[str, str, list[str]]:
-        claim, whom = refusal.claim, _short(other.id)
+        claim = refusal.claim
+        whom = _short(other.id)
         wait = f"wait for {whom} to start"
         if claim is None:
             return "reserved", f"the queue is first in, first out, and {whom} is ahead", [wait]
         kept = f"the room on {_listed(list(claim.counts))} is kept for {whom}"
-        if other.id in self._admission.promises:
+        if other.id in self._admission.nominations.claims:
             return "reserved", f"{kept}, for which leases are leaving", [wait]
         advice = [wait, f"ask with a priority above {other.terms.priority}"]
         if claim.due is not None:
@@ -121,10 +152,10 @@ class Explainer:
         return "reserved", f"{kept}, which has waited longest", advice
 
 
-def _impossible(shape: Shape, census: Census) -> tuple[str, str, list[str]]:
-    if not census.counts:
+def _impossible(shape: Shape, nodes: NodeCounts) -> tuple[str, str, list[str]]:
+    if not nodes.counts:
         return "impossible", "the pool has no nodes", ["start a reporter on a machine"]
-    if set(census.counts) - {"constraint", "filtered", "too_small"}:
+    if set(nodes.counts) - {"constraint", "filtered", "too_small"}:
         how = "".join(
             f", {word} by {_short(name)}"
             for word, name in (("packed", shape.pack_by), ("spread", shape.spread_by))
@@ -132,7 +163,7 @@ def _impossible(shape: Shape, census: Census) -> tuple[str, str, list[str]]:
         )
         advice = ["lower count, or add machines", *(["drop pack_by or spread_by"] if how else [])]
         return "impossible", f"even an empty pool could not hold {shape.count} slots{how}", advice
-    advice = _for_miss(census.nearest[1]) if census.nearest else ["name a node of this pool"]
+    advice = _for_miss(nodes.nearest[1]) if nodes.nearest else ["name a node of this pool"]
     return "impossible", "no node could hold it even when empty", advice
 
 
@@ -144,23 +175,25 @@ def _for_miss(miss: Miss) -> list[str]:
     return [f"ask for less {miss.resource} in each slot", "add a larger machine"]
 
 
-def _no_room(shape: Shape, outlook: Outlook, census: Census) -> tuple[str, str, list[str]]:
-    counts = census.counts
-    if outlook.can_start and counts.keys() & {"busy", "fragmented", FITS}:
+def _no_room(
+    shape: Shape, feasibility: Feasibility, nodes: NodeCounts
+) -> tuple[str, str, list[str]]:
+    counts = nodes.counts
+    if feasibility.can_start and counts.keys() & {"busy", "fragmented", FITS}:
         advice = ["wait for leases to end"]
-        if census.nearest and census.nearest[1].cause in ("busy", "fragmented"):
-            advice.append(f"ask for less {census.nearest[1].resource}")
+        if nodes.nearest and nodes.nearest[1].cause in ("busy", "fragmented"):
+            advice.append(f"ask for less {nodes.nearest[1].resource}")
         if shape.count > 1:
             advice.append("lower count")
-        if census.is_scattered or (shape.count == 1 and "fragmented" in counts):
+        if nodes.is_scattered or (shape.count == 1 and "fragmented" in counts):
             return "fragmented", "enough is free in all, but not together", advice
         what = "it" if shape.count == 1 else f"its {shape.count} slots"
         return "busy", f"there is no room for {what} now", advice
-    if "reserved" in counts or outlook.obstacles["reserved"]:
+    if "reserved" in counts or feasibility.obstacle == "reserved":
         advice = ["ask with the role that it is reserved for", "ask for less"]
         return "reserved", "what it needs is reserved for a role", advice
-    advice = [text for closure, text in _ADVICE_FOR_CLOSED.items() if closure in counts]
-    if "unhealthy" in counts or outlook.obstacles["unhealthy"]:
+    advice = [text for reason, text in _ADVICE_FOR_CLOSED.items() if reason in counts]
+    if "unhealthy" in counts or feasibility.obstacle == "unhealthy":
         advice.append("repair or uncordon the devices, or end what uses them outside any lease")
     return "unhealthy", "what could hold it is out of service", advice
 

@@ -1,76 +1,109 @@
-"""Weighted dominant resource fairness, and how much of its quota a tenant has left."""
+"""Weighted dominant resource fairness, and what each tenant's quota lets its classes do."""
 
 import itertools
-from typing import NamedTuple
 
 import numpy as np
 
-from slotbus.core.queueing.amounts import Amounts
-from slotbus.core.queueing.lanes import Mask, Numbers
-from slotbus.core.queueing.survey import Survey
+from slotbus.core.placement.columns import Columns, Numbers, Rows
+from slotbus.core.placement.node_index import MOST_RESOURCES
+from slotbus.core.queueing import class_index as columns
+from slotbus.core.queueing.context import SchedulingContext
+from slotbus.core.queueing.nominations import Nominations
 from slotbus.core.state.leases import Waiting
-from slotbus.core.state.pool_state import PoolState
 
+_WEIGHT = MOST_RESOURCES
 _MOST_TURNS_SEEN = 64
-_MOST_CACHED_SHARES = 100_000
-
-
-class _Share(NamedTuple):
-    usage: dict[str, int]
-    layout: int
-    dominant: float
 
 
 class Fairness:
-    def __init__(self, state: PoolState, survey: Survey) -> None:
-        self.promised: dict[str | None, dict[str, int]] = {}  # to requests that preempted
-        self._tenants, self._table, self._survey = state.tenants, state.queue.table, survey
-        self._shares: dict[str | None, _Share] = {}
+    """Each tenant that waits has a number, which is its row in a table of what tenants hold."""
+
+    def __init__(self, context: SchedulingContext, nominations: Nominations) -> None:
+        self.names: list[str | None] = []  # by number
+        self.version = 0  # rises when what any tenant holds or may hold changes
+        self._context = context
+        self._tenants = context.state.tenants
+        self._nominations = nominations
+        self._numbers: dict[str | None, int] = {}
+        self._spare_numbers: list[int] = []
+        self._usage = Columns(_WEIGHT + 1)
+        self._limited: set[str | None] = set()  # those whose classes may not be WITHIN_QUOTA
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def number_of(self, tenant: str | None) -> int:
+        if tenant not in self._numbers:
+            number = self._spare_numbers.pop() if self._spare_numbers else len(self.names)
+            self.names[number : number + 1] = [tenant]
+            self._numbers[tenant] = number
+            self._usage.resize(len(self.names))
+            self._usage[_WEIGHT][number] = 1
+        return self._numbers[tenant]
+
+    def rows_of(self, tenant: str | None) -> Rows:
+        classes = self._context.classes
+        rows = np.flatnonzero(classes.numbers[columns.TENANT] == self._numbers.get(tenant, -1))
+        self._context.budget.charge(classes.cost(2) + classes.cost(10, len(rows)))
+        return rows
+
+    def review(self, tenant: str | None) -> bool:
+        """Follow a change in what it holds, may hold or waits for. False if it did not wait."""
+        self.version += 1
+        if (number := self._numbers.get(tenant)) is None:
+            return False
+        if tenant not in self._context.state.queue.per_tenant:
+            self._spare_numbers.append(self._numbers.pop(tenant))
+            self._limited.discard(tenant)
+            return True
+        usage = self._tenants.usage.get(tenant, {})
+        held = [usage.get(name, 0) for name in self._context.nodes.resources]
+        self._usage.cells[: len(held), number] = held
+        self._usage.cells[_WEIGHT, number] = self._tenants.weight(tenant)
+        if tenant in self._tenants.limits or tenant in self._limited:
+            self._limited.add(tenant)
+            self._set_tiers(tenant)
+        return True
 
     def share(self, tenant: str | None) -> float:
         """The largest part that the tenant holds of any resource in the pool, over its weight."""
-        if (usage := self._tenants.usage.get(tenant)) is None:
-            return 0.0
-        survey = self._survey
-        survey.refresh()
-        known = self._shares.get(tenant)
-        if known is None or known.layout != survey.layout or known.usage != usage:
-            if len(self._shares) > _MOST_CACHED_SHARES:
-                self._shares.clear()
-            totals = survey.totals
-            parts = (units / totals[name] for name, units in usage.items() if totals.get(name))
-            known = self._shares[tenant] = _Share(
-                usage.copy(), survey.layout, max(parts, default=0)
-            )
-        return known.dominant / self._tenants.weight(tenant)
+        totals = self._context.nodes.totals
+        usage = self._tenants.usage.get(tenant, {})
+        parts = (float(units) / totals[name] for name, units in usage.items() if totals.get(name))
+        return max(parts, default=0) / self._tenants.weight(tenant)
 
-    def headroom(self, tenant: str | None, own: Amounts | None = None) -> dict[str, int]:
-        """What is promised counts as held, but for the asker's `own` part of it."""
+    def shares(self) -> Numbers:
+        """The same by number, over the resources that the node index has columns for."""
+        nodes = self._context.nodes
+        totals = np.array([[float(nodes.totals.get(name) or np.inf)] for name in nodes.resources])
+        self._context.budget.charge(12 + len(self.names) // 100)
+        shares: Numbers = (self._usage[: len(totals)] / totals).max(axis=0) / self._usage[_WEIGHT]
+        return shares
+
+    def headroom(self, tenant: str | None, request_id: str | None = None) -> dict[str, int]:
+        """Room that is being made for the tenant's other requests counts as held."""
         headroom = self._tenants.headroom(tenant)
-        if promised := self.promised.get(tenant):
+        if nominated := self._nominations.by_tenant.get(tenant):
+            own = self._nominations.taken_by(request_id)
             for name in headroom:
-                headroom[name] -= promised.get(name, 0) - (own.get(name, 0) if own else 0)
+                headroom[name] -= nominated.get(name, 0) - own.get(name, 0)
         return headroom
-
-    def lane_shares(self) -> Numbers | None:
-        """None if there is nobody to be fair between."""
-        tenants = self._table.tenants
-        return self._table.of_tenants(list(map(self.share, tenants))) if len(tenants) > 1 else None
-
-    def lanes_within_quota(self) -> Mask:
-        """By the amounts that they name; their slots may come to more."""
-        if not self._tenants.limits:
-            return np.ones(len(self._table.lanes), np.bool_)
-        limits, tenants = self._tenants.limits, self._table.tenants
-        return self._table.within([self.headroom(t) if t in limits else {} for t in tenants])
-
-    def lanes_that_may_borrow(self) -> Mask:
-        return self._table.of_tenants(list(map(self._tenants.may_borrow, self._table.tenants))) > 0
 
     def has_had_a_turn(self, waiting: Waiting) -> bool:
         """Whether its tenant holds a lease that stood in the queue ahead of it."""
         turns = reversed(self._tenants.turns.get(waiting.terms.tenant, {}).values())
-        return any(
-            asked_at <= waiting.at < at
-            for asked_at, at in itertools.islice(turns, _MOST_TURNS_SEEN)
-        )
+        latest = itertools.islice(turns, _MOST_TURNS_SEEN)
+        return any(asked_at <= waiting.at < granted_at for asked_at, granted_at in latest)
+
+    def _set_tiers(self, tenant: str | None) -> None:
+        classes = self._context.classes
+        rows = self.rows_of(tenant)
+        is_within = classes.within(rows, self.headroom(tenant))
+        is_within |= classes.flags[columns.NOMINATED][rows]
+        beyond = columns.BORROWING if self._tenants.may_borrow(tenant) else columns.BARRED
+        tiers = np.where(is_within, columns.WITHIN_QUOTA, beyond)
+        is_better = tiers < classes.numbers[columns.TIER][rows]
+        classes.wake(rows[is_better | classes.flags[columns.OVER_QUOTA][rows]])
+        classes.settle(rows[tiers == columns.BARRED])
+        classes.numbers[columns.TIER][rows] = tiers
+        classes.flags[columns.OVER_QUOTA][rows] = False

@@ -1,181 +1,169 @@
-"""Who may be preempted for whom, and when to look for victims."""
+"""When to look for victims, and for whom. One search runs at a time, beside all other work."""
 
-import functools
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
-from slotbus.core.queueing.admission import Admission
-from slotbus.core.queueing.amounts import free_on, most_of, over_limit, taken_by
-from slotbus.core.queueing.lanes import PRIORITY, SEARCH, SEARCH_AT, Lane
-from slotbus.core.queueing.trials import Holding, counts_by_node
-from slotbus.core.queueing.victims import VictimSearch
-from slotbus.core.state.leases import Lease, Waiting
-from slotbus.core.state.node import Node, SlotKey
-from slotbus.core.state.pool_state import PoolState
-from slotbus.core.state.slots import Slot, add_units
+from slotbus.core.budget import Search, Task, on_behalf_of
+from slotbus.core.placement import node_index
+from slotbus.core.queueing import class_index as columns
+from slotbus.core.queueing.admission import Admission, Applicant
+from slotbus.core.queueing.claims import RoomClaim, counts_by_node, future_of
+from slotbus.core.queueing.context import SchedulingContext
+from slotbus.core.queueing.preemption_plan import PreemptionPlanner
+from slotbus.core.state.leases import EquivalenceClass, Lease, Waiting
 from slotbus.core.state.terms import Terms
 
 _SEARCH_AGAIN_S = 1.0
-_MOST_MEMBERS_PASSED = 64
+_MEMBERS_AT_ONCE = 64
 
 
-class Plan(NamedTuple):
-    victims: tuple[Lease, ...]  # none if what is leaving anyway makes the room
-    slots: tuple[Slot, ...]
-    awaited: Mapping[str, Sequence[SlotKey]]
+class Preempt(NamedTuple):
+    """A proposal."""
+
+    waiting: Waiting
+    victim: Lease
+    detail: str
 
 
 class Preemption:
-    def __init__(self, state: PoolState, admission: Admission) -> None:
+    def __init__(self, context: SchedulingContext, admission: Admission) -> None:
         self.wake = math.inf  # when a search that was put off is due
-        self._state, self._admission = state, admission
-        self._borrowers: list[str | None] = []
+        self.planner = PreemptionPlanner(context, admission)
+        self._context = context
+        self._state = context.state
+        self._admission = admission
+        self._task: Task[bool] | None = None
+        self._evictions: deque[Preempt] = deque()
+        self._members: deque[Waiting] = deque()  # of one class, that are next to look for victims
+        self._borrowers: set[str | None] = set()
+        self._idle_version = -1  # of the context, when there was last nobody to search for
+        self._stamp = 0  # of the node index, when its changes were last taken in
 
-    def notice(self, touched: Collection[Node]) -> None:
-        """Have the lanes search again that might find victims on these nodes."""
-        state, table = self._state, self._state.queue.table
-        preemptible, rooms = state.tenants.preemptible, []
-        if not preemptible:
-            return
-        if (borrowers := state.tenants.borrowers()) != self._borrowers:
-            self._borrowers = borrowers
-            table.flags(SEARCH)[:] = True
-        for node in touched if not table.flags(SEARCH).all() else ():
-            room = free_on(node)
-            for key, (_, request_id, slot, _) in node.slots.items():
-                if request_id in preemptible or key in state.vacating:
-                    add_units(room, slot.profile, 1)
-            rooms.append(room)
-        if rooms:
-            table.flags(SEARCH)[:] |= table.fitting(most_of(rooms))
-
-    def next_plan(self, wall: float) -> tuple[Waiting, Plan] | None:
-        state, table, fairness = self._state, self._state.queue.table, self._admission.fairness
-        self.wake = math.inf
-        if not state.tenants.preemptible or state.settings.queue_order == "fifo":
-            return None
-        mask = table.flags(SEARCH).copy()
-        if not self._borrowers:
-            mask &= table.numbers(PRIORITY) > min(state.tenants.preemptible_priorities)
-        if not mask.any():
-            return None
-        mask &= fairness.lanes_within_quota()
-        is_due = table.numbers(SEARCH_AT) <= wall
-        self.wake = float(np.min(table.numbers(SEARCH_AT), where=mask & ~is_due, initial=math.inf))
-        mask &= is_due
-        shares = fairness.lane_shares()
-        while lane := table.first(mask, shares):
-            if waiting := self._next_member(lane, wall):
-                if plan := self.plan(waiting.terms, wall, waiting.id):
-                    return waiting, plan
-                table.numbers(SEARCH_AT)[lane.place] = wall + _SEARCH_AGAIN_S
-            mask[lane.place] = table.flags(SEARCH)[lane.place] = False
-        return None
-
-    def plan(self, terms: Terms, wall: float, request_id: str | None) -> Plan | None:
-        """What to preempt so that the request fits, within its quota. Changes nothing."""
-        admission = self._admission
-        outlook, headroom = admission.outlooks.of(terms.shape), admission.headroom(terms, None)
-        elder = admission.reservations.quota_holder(terms, wall, request_id)
-        headroom = admission.reservations.left_beside(elder, headroom)
-        if not outlook.can_start or over_limit(outlook.least_taken, headroom):
-            return None
-        if not (candidates := self._candidates(terms, wall)):
-            return None
-        holder = admission.reservation_against(terms, wall, request_id)
-        reserved = holder and admission.reservations.claim(holder, wall)
-
-        @functools.cache
-        def future(name: str) -> tuple[Node, list[Holding]] | None:
-            if not outlook.is_usable(name) or (reserved and name in reserved.counts):
-                return None
-            return admission.promises.outlook_of(self._state.fleet.nodes[name], wall)
-
-        def start(name: str) -> Node | None:
-            return found[0] if (found := future(name)) else None
-
-        def allows(victims: Sequence[Lease]) -> bool:
-            return len(self._permitted(terms, victims[::-1], wall)) == len(victims)
-
-        roomy = [*(node.name for node in outlook.roomy_nodes()), *self._nodes_being_left(wall)]
-        roomy, settings = list(dict.fromkeys(roomy)), self._state.settings
-        choice = VictimSearch(terms.shape, settings, candidates, start, allows).fewest(roomy)
-        if choice is None and not allows(candidates):
-            # The search may have run out of trials on sets that take more than was borrowed.
-            fixed = self._permitted(terms, candidates, wall)
-            choice = VictimSearch(terms.shape, settings, fixed, start, bool).fewest(roomy)
-        if choice is None or over_limit(taken_by(choice.slots), headroom):
-            return None
-        awaited = {}
-        for name in counts_by_node(choice.slots):
-            awaited[name] = [held.key for held in (future(name) or (None, []))[1]]
-            awaited[name] += _keys_on(name, choice.victims)
-        is_of_use = any(awaited.values())
-        return Plan(tuple(choice.victims), choice.slots, awaited) if is_of_use else None
-
-    def can_outwait_grace(self, terms: Terms, asked_at: float, wall: float) -> bool:
-        return asked_at + terms.wait_s > wall + self._state.settings.preemption_grace_s
-
-    def _next_member(self, lane: Lane, wall: float) -> Waiting | None:
-        line, promises = self._state.queue, self._admission.promises
-        oldest = (each for each in lane.members if each not in promises.claims)
-        newest = (each for each in reversed(lane.members) if each not in promises.claims)
-        ids = (*itertools.islice(oldest, _MOST_MEMBERS_PASSED), *itertools.islice(newest, 1))
-        members = map(line.__getitem__, ids)
-        return next((w for w in members if self.can_outwait_grace(w.terms, w.at, wall)), None)
-
-    def _candidates(self, terms: Terms, wall: float) -> list[Lease]:
-        """The lowest priority first, and of those the youngest, which loses the least work."""
-        state, borrowers = self._state, set(self._state.tenants.borrowers()) - {terms.tenant}
-        leases = [
-            lease
-            for lease in map(state.leases.__getitem__, reversed(state.tenants.preemptible))
-            if lease.terms.priority < terms.priority or lease.terms.tenant in borrowers
-            if not self._admission.promises.is_leaving(lease, wall)
-        ]
-        return sorted(leases, key=lambda lease: lease.terms.priority)
-
-    def _permitted(self, terms: Terms, leases: Sequence[Lease], wall: float) -> list[Lease]:
-        """Drops the leases that would be reclaimed from a tenant that no longer borrows."""
-        headrooms: dict[str | None, dict[str, int]] = {}
-        permitted = []
-        for lease in sorted(leases, key=lambda lease: lease.terms.priority >= terms.priority):
-            tenant = lease.terms.tenant
-            if tenant not in self._state.tenants.limits:
-                permitted.append(lease)
-                continue
-            if tenant not in headrooms:
-                headrooms[tenant] = self._headroom_later(tenant, wall)
-            headroom, taken = headrooms[tenant], taken_by(lease.slots)
-            is_borrowed = any(left < 0 and name in taken for name, left in headroom.items())
-            if is_borrowed or lease.terms.priority < terms.priority:
-                permitted.append(lease)
-                for name in headroom:
-                    headroom[name] += taken.get(name, 0)
-        return permitted
-
-    def _headroom_later(self, tenant: str | None, wall: float) -> dict[str, int]:
-        """Once the leases that it has been told to give up are gone."""
+    def may_preempt(self, terms: Terms, asked_at: float, wall: float) -> bool:
+        """One whose wait would run out before the grace does preempts nobody."""
         state = self._state
-        warned = (x for x in self._warned(wall) if x.terms.tenant == tenant)
-        slots = [held.slot for held in state.vacating.values() if held.terms.tenant == tenant]
-        leaving = taken_by([*slots, *(slot for lease in warned for slot in lease.slots)])
-        return {
-            name: n + leaving.get(name, 0) for name, n in state.tenants.headroom(tenant).items()
-        }
+        priorities = state.tenants.preemptible_priorities
+        if not priorities or state.settings.queue_order == "fifo":
+            return False
+        has_victims = terms.priority > priorities[0] or bool(state.tenants.borrowers)
+        return has_victims and asked_at + terms.wait_s > wall + state.settings.preemption_grace_s
 
-    def _warned(self, wall: float) -> Iterator[Lease]:
-        leases = map(self._state.leases.__getitem__, self._state.tenants.warned)
-        return (lease for lease in leases if self._admission.promises.is_leaving(lease, wall))
+    def note_tenant(self, tenant: str | None) -> None:
+        if tenant not in self._state.tenants.borrowers:
+            self._borrowers.discard(tenant)
+        elif tenant not in self._borrowers:
+            self._borrowers.add(tenant)
+            self._context.classes.flags[columns.PREEMPT][:] = True
 
-    def _nodes_being_left(self, wall: float) -> Iterator[str]:
-        yield from (held.slot.node for held in self._state.vacating.values())
-        yield from (slot.node for lease in self._warned(wall) for slot in lease.slots)
+    def step(self, wall: float) -> Preempt | bool:
+        """A proposal, or whether any work was done. The indexes must be up to date."""
+        if self._evictions:
+            return self._evictions.popleft()
+        task = self._task
+        self._task = None
+        if task is None:
+            has_victims = self._state.tenants.preemptible_priorities
+            if not has_victims or self._state.settings.queue_order == "fifo":
+                self.wake = math.inf
+                return False
+            if self._idle_version == self._context.version and wall < self.wake:
+                return False
+            task = Task(self._search_for_next(wall))
+        if not task.advance(self._context.budget):
+            self._task = task
+            return True
+        return task.result
+
+    def abandon(self) -> None:
+        self._task = None
+        self._context.classes.flags[columns.PREEMPT][:] = True
+
+    def _search_for_next(self, wall: float) -> Search[bool]:
+        classes = self._context.classes
+        if (group := (yield from self._next_class(wall))) is None:
+            return False
+        # Cleared first, so that a change during the search sets it again.
+        classes.flags[columns.PREEMPT][classes.rows[group]] = False
+        if waiting := self._next_member(group, wall):
+            is_found = yield from on_behalf_of(waiting.id, self._nominate(waiting, wall))
+            if not is_found and group in classes.rows:
+                classes.numbers[columns.PREEMPT_AT][classes.rows[group]] = wall + _SEARCH_AGAIN_S
+        return True
+
+    def _next_class(self, wall: float) -> Search[EquivalenceClass | None]:
+        context = self._context
+        classes = context.classes
+        tenants = self._state.tenants
+        lowest = -math.inf if tenants.borrowers else tenants.preemptible_priorities[0]
+        self.wake = math.inf
+        self._idle_version = context.version
+        context.budget.charge(classes.cost(2))
+        if classes.numbers[columns.PRIORITY].max(initial=lowest) <= lowest:
+            return None
+        since = self._stamp
+        stamp = context.nodes.stamp
+        changed = yield from self.planner.most_freeable(since)
+        anywhere = yield from self.planner.most_freeable(0)
+        self._stamp = stamp
+        classes.flags[columns.PREEMPT] |= classes.fitting(changed)
+        rows = np.flatnonzero(classes.flags[columns.PREEMPT])
+        context.budget.charge(classes.cost(10) + classes.cost(25, len(rows)))
+        may_search = classes.fitting(anywhere, rows) & (
+            classes.numbers[columns.PRIORITY][rows] > lowest
+        )
+        classes.flags[columns.PREEMPT][rows[~may_search]] = False
+        rows = rows[may_search & (classes.numbers[columns.TIER][rows] == columns.WITHIN_QUOTA)]
+        due_at = classes.numbers[columns.PREEMPT_AT][rows]
+        self.wake = float(due_at[due_at > wall].min(initial=math.inf))
+        group = classes.first(rows[due_at <= wall], self._admission.fairness.shares())
+        if group is not None:
+            self._idle_version = -1
+        return group
+
+    def _next_member(self, group: EquivalenceClass, wall: float) -> Waiting | None:
+        """The oldest that has no room coming, unless it is about to give up."""
+        claims = self._admission.nominations.claims
+
+        def is_next(waiting: Waiting) -> bool:
+            is_waiting = waiting.id in group.members and waiting.id not in claims
+            return is_waiting and self.may_preempt(waiting.terms, waiting.at, wall)
+
+        while self._members and not is_next(self._members[0]):
+            self._members.popleft()
+        if not self._members:
+            self._context.budget.charge(20 + min(len(claims), len(group.members)) // 8)
+            oldest = (each for each in group.members.values() if each.id not in claims)
+            newest = next(reversed(group.members.values()))
+            members = (*itertools.islice(oldest, _MEMBERS_AT_ONCE), newest)
+            self._members.extend(filter(is_next, members))
+        return self._members[0] if self._members else None
+
+    def _nominate(self, waiting: Waiting, wall: float) -> Search[bool]:
+        context = self._context
+        nominations = self._admission.nominations
+        stamp = context.nodes.stamp
+        plan = yield from self.planner.plan(Applicant(waiting.terms, wall, waiting.id))
+        if plan is None:
+            return False
+        claim = RoomClaim(waiting, plan.slots, counts_by_node(plan.slots), plan.awaited)
+        # Others may have been granted some of its room meanwhile. Nobody leaves in vain for that.
+        changed = context.nodes.numbers[node_index.CHANGED_AT] > stamp
+        for node in context.nodes.nodes(changed & context.nodes.mask_of(claim.counts)):
+            claims = [*nominations.on(node.name), claim]
+            if node.unschedulable or not (yield from future_of(context.trials, node, claims)):
+                return False
+        if self._state.queue.get(waiting.id) and waiting.id not in nominations.claims:
+            nominations.make(claim)
+            detail = _why_preempted(waiting, plan.victims)
+            self._evictions.extend(Preempt(waiting, victim, detail) for victim in plan.victims)
+        return True
 
 
-def _keys_on(name: str, leases: Sequence[Lease]) -> list[SlotKey]:
-    return [(x.token, n) for x in leases for n, slot in enumerate(x.slots) if slot.node == name]
+def _why_preempted(waiting: Waiting, victims: list[Lease]) -> str:
+    if all(victim.terms.priority < waiting.terms.priority for victim in victims):
+        return f"preempted for {waiting.id}, which has priority {waiting.terms.priority}"
+    return f"borrowed capacity is reclaimed for {waiting.id}, which is within its quota"

@@ -1,136 +1,197 @@
-"""Who goes next. The scheduler only proposes; the core makes the decisions."""
+"""Who goes next. The scheduler reads the state and proposes; the applier verifies and decides.
+
+Its indexes follow the state's `changes`, so there is one scheduler for a state at a time. Call
+`catch_up` until it is done before anything else, whenever the state may have changed.
+"""
 
 import math
-from typing import NamedTuple
+from collections import OrderedDict
 
-from slotbus.core.queueing.admission import Admission, Refusal
-from slotbus.core.queueing.dispatch import Dispatch, Start
+from slotbus.core.budget import Budget, Search, SearchError, Task
+from slotbus.core.faults import Faults
+from slotbus.core.placement import node_index
+from slotbus.core.queueing import class_index
+from slotbus.core.queueing.admission import Admission, Applicant, Refusal
+from slotbus.core.queueing.context import SchedulingContext
+from slotbus.core.queueing.dispatch import Dispatch, Placement
 from slotbus.core.queueing.explanations import Explainer
-from slotbus.core.queueing.lanes import AWAKE, SEARCH
 from slotbus.core.queueing.preemption import Preemption
-from slotbus.core.state.leases import Lease, Waiting
+from slotbus.core.state.changes import NodeChange
+from slotbus.core.state.leases import EquivalenceClass
+from slotbus.core.state.node import Node
 from slotbus.core.state.pool_state import PoolState
-from slotbus.core.state.slots import Slot
+from slotbus.core.state.slots import Slots
 from slotbus.core.state.terms import Terms
 from slotbus.messages import Explanation
 
-__all__ = ["Evict", "Scheduler", "Start"]
-
-
-class Evict(NamedTuple):
-    waiting: Waiting
-    victims: tuple[Lease, ...]
-    detail: str
-
 
 class Scheduler:
-    """It watches the state for good, so make one for each state and keep it."""
+    def __init__(
+        self, state: PoolState, budget: Budget | None = None, faults: Faults | None = None
+    ) -> None:
+        self._state = state
+        self._budget = budget or Budget()
+        self._faults = faults or Faults()
+        self._context = SchedulingContext(state, self._budget, self._faults)
+        self._admission = Admission(self._context)
+        self._explainer = Explainer(self._context, self._admission)
+        self._settings = state.settings
+        self.dispatch = Dispatch(self._context, self._admission)
+        self.preemption = Preemption(self._context, self._admission)
+        self.reservation = self._admission.reservation
+        changes = state.changes
+        changes.is_tracked = True
+        changes.nodes = OrderedDict.fromkeys(state.fleet.nodes.values(), NodeChange.RESHAPED)
+        changes.classes = dict.fromkeys(state.queue.classes.values())
+        changes.nominees = dict.fromkeys(state.queue.victims)
+        changes.tenants = dict.fromkeys(state.tenants.borrowers)
 
-    def __init__(self, state: PoolState) -> None:
-        self._state, self._line, self._changes = state, state.queue, state.fleet.watch()
-        self._admission = Admission(state)
-        self._dispatch = Dispatch(state, self._admission)
-        self._preemption = Preemption(state, self._admission)
-        self._explainer = Explainer(state, self._admission)
-        # As of the last time that there was nothing to do:
-        self._line_version = self._tenants_version = -1
-        self._settings: object = None
-        self._quotas: object = None
-        self._wake = math.inf
+    def catch_up(self) -> bool:
+        """Bring the indexes up to date. False if the budget ran out first."""
+        changes = self._state.changes
+        budget = self._budget
+        if self._state.settings is not self._settings:
+            self._follow_settings()
+        while changes.nominees or changes.nodes or changes.classes or changes.tenants:
+            if budget.is_spent:
+                return False
+            self._context.version += 1
+            if changes.nominees:
+                self._admission.nominations.follow(changes.nominees.popitem()[0])
+            elif changes.nodes:
+                self._follow_node(*changes.nodes.popitem(last=False))
+            elif changes.classes:
+                self._follow_class(changes.classes.popitem()[0])
+            else:
+                self._follow_tenant(changes.tenants.popitem()[0])
+            budget.spent += 2
+        return True
 
-    def offer(self, terms: Terms, wall: float) -> tuple[Slot, ...] | Explanation:
-        """Where a new request starts, or why it does not. The queue must be settled."""
-        self._admission.placer.observe(terms.shape)
-        return self._decide(terms, wall, None)
+    def observe(self, terms: Terms) -> None:
+        """Let the placement policy learn from a request that has arrived."""
+        self._context.placer.observe(terms.shape)
 
-    def next_move(self, wall: float) -> Start | Evict | None:
-        """Apply each move before asking for the next."""
-        state, line = self._state, self._line
-        if not line.table.lanes or (
-            wall < self._wake
-            and line.version == self._line_version
-            and state.tenants.version == self._tenants_version
-            and not self._changes.touched
-            and state.settings is self._settings
-        ):
-            return None
-        self._catch_up(wall)
-        if move := self._dispatch.next_start(wall) or self._next_eviction(wall):
-            self._line_version = -1
-            return move
-        self._line_version, self._tenants_version = line.version, state.tenants.version
-        self._wake = min(self._dispatch.wake, self._preemption.wake)
-        return None
+    def offer(self, terms: Terms, wall: float, most_work: float) -> Slots | Explanation | None:
+        """Where a new request starts, or why it does not. None if that takes more work.
 
-    def next_wake(self) -> float | None:
-        """When `next_move` may have something to do although nothing else has happened."""
-        return self._wake if self._line and self._wake < math.inf else None
+        Nothing that waits may be able to start, or this one would pass it.
+        """
+        task = Task(self._decide(Applicant(terms, wall)))
+        return task.result if task.advance(self._budget, self._budget.spent + most_work) else None
 
     def explain(
-        self, terms: Terms, wall: float, request_id: str | None = None
-    ) -> tuple[Slot, ...] | Explanation:
-        """What `offer` would say. With an id, what holds for that waiting request."""
-        outcome = self._decide(terms, wall, request_id)
-        if not isinstance(outcome, Explanation) or outcome.reason in ("impossible", "over_quota"):
-            return outcome
-        if note := self._prospect(terms, wall, request_id):
-            return outcome.model_copy(update={"advice": [note, *outcome.advice]})
+        self, terms: Terms, wall: float, request_id: str | None = None, most_work: float = math.inf
+    ) -> Slots | Explanation | None:
+        """What `offer` would say, with more advice. With an id, what holds for that request."""
+        applicant = Applicant(terms, wall, request_id)
+        limit = self._budget.spent + most_work
+        task = Task(self._decide(applicant), request_id)
+        if not task.advance(self._budget, limit):
+            return None
+        outcome = task.result
+        if isinstance(outcome, Explanation) and outcome.reason not in ("impossible", "over_quota"):
+            prospect = Task(self._prospect(applicant), request_id)
+            if prospect.advance(self._budget, limit) and prospect.result:
+                return outcome.model_copy(update={"advice": [prospect.result, *outcome.advice]})
         return outcome
 
-    def _decide(
-        self, terms: Terms, wall: float, request_id: str | None
-    ) -> tuple[Slot, ...] | Explanation:
-        self._admission.promises.refresh(wall)
-        outcome = self._admission.admit(terms, wall, request_id)
+    def recover_nominations(self, wall: float) -> None:
+        """For a reader of the ledger, which explains and never dispatches. It needs no limit."""
+        nominations = self._admission.nominations
+        while self.catch_up() and nominations.unplaced:
+            if waiting := self._state.queue.get(nominations.unplaced.popitem()[0]):
+                Task(nominations.recover(waiting, wall), waiting.id).advance(self._budget)
+        nominations.due.clear()
+
+    def is_current(self, start: Placement) -> bool:
+        """Whether nothing at all has changed since the search for it began."""
+        return start.seen == (self._state.seq, self._context.nodes.stamp)
+
+    def is_outdated(self, start: Placement) -> bool:
+        """Whether one of its nodes has since become another, which its constraints may rule out."""
+        nodes = self._context.nodes
+        if nodes.reshaped_at <= start.seen[1]:
+            return False
+        used = nodes.mask_of(slot.node for slot in start.slots)
+        return bool((nodes.numbers[node_index.RESHAPED_AT][used] > start.seen[1]).any())
+
+    def retry(self, start: Placement) -> None:
+        """The proposal was overtaken by events."""
+        self.dispatch.retry(self._state.queue.class_of(start.waiting.terms))
+        if start.waiting.id in self._admission.nominations.claims:
+            self._admission.nominations.due[start.waiting.id] = None
+
+    def abandon_searches(self) -> None:
+        """Those that are still needed begin again."""
+        self.dispatch.abandon()
+        self.preemption.abandon()
+        self.reservation.abandon()
+
+    def next_wake(self) -> float:
+        """When there may be something to do although nothing else has happened."""
+        return min(self.dispatch.wake, self.preemption.wake) if self._state.queue else math.inf
+
+    def _follow_settings(self) -> None:
+        context = self._context
+        self._settings = self._state.settings
+        context.version += 1
+        context.placer.follow_settings()
+        self._explainer.clear()
+        context.classes.flags[class_index.NEVER_FITS][:] = False
+        context.classes.wake(context.classes.numbers[class_index.TIER] < class_index.BARRED)
+        self._state.changes.tenants.update(dict.fromkeys(self._state.queue.per_tenant))
+        self.abandon_searches()
+
+    def _follow_node(self, node: Node, change: NodeChange) -> None:
+        nodes = self._context.nodes
+        size = nodes.size
+        try:
+            nodes.update(node, change)
+        except Exception as error:
+            self._faults.note("indexing a node", node.name, error)
+            nodes.remove(node.name)
+        if nodes.size != size:
+            self.abandon_searches()
+        for claim in self._admission.nominations.on(node.name) if change else ():
+            self._admission.nominations.due[claim.waiting.id] = None
+
+    def _follow_class(self, group: EquivalenceClass) -> None:
+        classes = self._context.classes
+        tenant = group.terms.tenant
+        self._budget.charge(12 if group in classes.rows else 30)
+        if not group.members:
+            classes.remove(group)
+            self._state.changes.note_tenant(tenant)
+            return
+        try:
+            number = self._admission.fairness.number_of(tenant)
+            is_nominated = group.head.id in self._admission.nominations.claims
+            if classes.update(group, number, is_nominated=is_nominated):
+                self._state.changes.note_tenant(tenant)
+        except Exception as error:
+            raise SearchError(group.head.id) from error
+
+    def _follow_tenant(self, tenant: str | None) -> None:
+        if self._admission.fairness.review(tenant):
+            self._budget.charge(10)
+            self._admission.holders.note(tenant)
+        self.preemption.note_tenant(tenant)
+
+    def _decide(self, applicant: Applicant) -> Search[Slots | Explanation]:
+        outcome = yield from self._admission.admit(applicant)
         if isinstance(outcome, Refusal):
-            return self._explainer.explain(terms, outcome, request_id)
+            return (yield from self._explainer.explain(applicant, outcome))
         return outcome
 
-    def _prospect(self, terms: Terms, wall: float, request_id: str | None) -> str | None:
-        if self._state.settings.queue_order == "fifo":
-            return None
-        if request_id is not None:
-            waiting = self._line.get(request_id)
-            if waiting is None or waiting.at + terms.wait_s <= wall:
-                return None
-            holder = self._admission.reservations.holder(wall)
-            is_holder = holder is not None and holder.id == request_id
-            return (
-                "it has the reservation: room is kept for it as leases end" if is_holder else None
-            )
-        if not self._preemption.can_outwait_grace(terms, wall, wall):
-            return None
-        plan = self._preemption.plan(terms, wall, None)
-        if plan is None or not plan.victims:
-            return None
-        return f"if it is sent, {len(plan.victims)} preemptible lease(s) are ended to make room"
-
-    def _catch_up(self, wall: float) -> None:
-        state, table, changes = self._state, self._line.table, self._changes
-        if state.settings is not self._settings or state.tenants.quota_version != self._quotas:
-            self._settings, self._quotas = state.settings, state.tenants.quota_version
-            table.flags(AWAKE)[:] = table.flags(SEARCH)[:] = True
-        self._admission.promises.refresh(wall)
-        self._dispatch.notice(changes.gained)
-        self._preemption.notice(changes.touched)
-        for seen in (changes.touched, changes.gained, changes.reshaped):
-            seen.clear()
-
-    def _next_eviction(self, wall: float) -> Start | Evict | None:
-        while found := self._preemption.next_plan(wall):
-            waiting, (victims, slots, awaited) = found
-            self._admission.promises.make(waiting, slots, awaited)
-            if victims:
-                return Evict(waiting, victims, _why_preempted(waiting, victims))
-            # What is leaving anyway makes its room. Keeping that may free what was reserved.
-            if start := self._dispatch.next_start(wall):
-                return start
-            if waiting.id not in self._admission.promises:
-                break
+    def _prospect(self, applicant: Applicant) -> Search[str | None]:
+        terms, wall, request_id, *_ = applicant
+        if waiting := self._state.queue.get(request_id or ""):
+            if self._settings.queue_order == "fair" and waiting.at + terms.wait_s > wall:
+                yield from self._admission.holders.refresh(wall)
+                if self._admission.holders.holder == waiting:
+                    return "it has the reservation: room is kept for it as leases end"
+        elif self.preemption.may_preempt(terms, wall, wall):
+            plan = yield from self.preemption.planner.plan(applicant)
+            if plan and (count := len(plan.victims)):
+                return f"if it is sent, {count} preemptible lease(s) are ended to make room"
         return None
-
-
-def _why_preempted(waiting: Waiting, victims: tuple[Lease, ...]) -> str:
-    if all(victim.terms.priority < waiting.terms.priority for victim in victims):
-        return f"preempted for {waiting.id}, which has priority {waiting.terms.priority}"
-    return f"borrowed capacity is reclaimed for {waiting.id}, which is within its quota"

@@ -1,177 +1,197 @@
-"""The fewest leases whose ending makes a shape fit."""
+"""The fewest leases whose ending makes a shape fit on some given nodes."""
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from slotbus.core.budget import Search
 from slotbus.core.placement.gangs import fit_gang
-from slotbus.core.queueing.amounts import Amounts, asked_per_slot, covers, free_on, taken_by
-from slotbus.core.queueing.trials import Clearing, Holding, Sparing, on_one_node, without
+from slotbus.core.placement.trials import Trials
+from slotbus.core.queueing.clearing import Clearing, Sparing, on_one_node
 from slotbus.core.state.leases import Lease
-from slotbus.core.state.node import Node
-from slotbus.core.state.slots import Slot
+from slotbus.core.state.node import Holding, Node
+from slotbus.core.state.slots import Slots, Units, covers, taken_by
 from slotbus.core.state.terms import Shape
-from slotbus.messages import PoolSettings
 
 # Finding the smallest set is NP-hard. Beyond this many trials the greedy choice stands.
 _MOST_TRIALS = 2000
 _SLOTS_PER_TRIAL = 8
 
 
+class Candidate(NamedTuple):
+    lease: Lease
+    holdings: list[Holding]  # those on the nodes that are searched
+
+
 class Choice(NamedTuple):
-    victims: Sequence[Lease]
-    slots: tuple[Slot, ...]
+    victims: Sequence[Candidate]
+    slots: Slots
 
 
 class VictimSearch:
     """`candidates` come in order of preference, which settles ties.
 
-    `start` gives a node as it will be if nobody more is preempted, or None if it is of no use.
+    `starts` has copies of the nodes as they will be if nobody more is preempted.
     `allows` says whether a set of candidates may be preempted together.
     """
 
     def __init__(
         self,
+        trials: Trials,
         shape: Shape,
-        settings: PoolSettings,
-        candidates: Sequence[Lease],
-        start: Callable[[str], Node | None],
-        allows: Callable[[Sequence[Lease]], bool],
+        starts: Mapping[str, Node],
+        allows: Callable[[Sequence[Candidate]], bool],
     ) -> None:
-        self._shape, self._settings = shape, settings
-        self._start, self._allows = start, allows
-        self._asked = asked_per_slot(shape)
-        self._trials = 0
-        self._by_node: dict[str, dict[int, Lease]] = {}
-        for lease in candidates:
-            for slot in lease.slots:
-                self._by_node.setdefault(slot.node, {})[lease.token] = lease
+        self._trials = trials
+        self._shape = shape
+        self._starts = starts
+        self._allows = allows
+        self._tried = 0
+        self._by_node: dict[str, dict[int, Candidate]] = {}
 
-    def fewest(self, roomy: Sequence[str]) -> Choice | None:
-        """`roomy` names the nodes that may have room for a slot with no victim at all."""
-        if slots := self._fit(roomy, (), self._shape):
+    def fewest(self, candidates: Iterable[Candidate], to_beat: float) -> Search[Choice | None]:
+        if slots := (yield from fit_gang(self._trials, self._starts.values(), self._shape)):
             return Choice((), slots)
+        self._by_node = {}
+        for candidate in candidates:
+            for held in candidate.holdings:
+                self._by_node.setdefault(held.slot.node, {})[candidate.lease.token] = candidate
+            if self._trials.budget.charge(1 + len(candidate.holdings)):
+                yield
         if self._shape.count > 1:
-            return self._for_gang(roomy)
-        best: Choice | None = None
+            return (yield from self._for_gang())
+        best = None
         for name in self._by_node:
-            best = self._on_node(name, self._shape, len(best.victims) if best else math.inf) or best
-            if best and len(best.victims) == 1:
-                break
+            if to_beat > 1 and (choice := (yield from self._on_node(name, self._shape, to_beat))):
+                best = choice
+                to_beat = len(choice.victims)
         return best
 
-    def _on_node(self, name: str, shape: Shape, to_beat: float) -> Choice | None:
-        if (node := self._start(name)) is None:
-            return None
-        free, leases = free_on(node), list(self._by_node[name].values())
-        lacking = {r: u - free.get(r, 0) for r, u in self._asked.items() if u > free.get(r, 0)}
-        yields = {x.token: taken_by(s for s in x.slots if s.node == name) for x in leases}
+    def _on_node(self, name: str, shape: Shape, to_beat: float) -> Search[Choice | None]:
+        free = self._starts[name].free()
+        here = list(self._by_node[name].values())
+        lacking = {r: u - free.get(r, 0) for r, u in shape.asked.items() if u > free.get(r, 0)}
+        yields = {
+            lease.token: taken_by(held.slot for held in holdings if held.slot.node == name)
+            for lease, holdings in here
+        }
+        if self._trials.budget.charge(sum(6 + len(each.holdings) // 8 for each in here)):
+            yield
         at_least = _least_needed(lacking, list(yields.values()))
-        if at_least >= to_beat or self._fit([name], leases, shape) is None:
+        if at_least >= to_beat:
             return None
 
-        def usefulness(lease: Lease) -> float:
-            return sum(min(1, yields[lease.token].get(r, 0) / u) for r, u in lacking.items())
+        def usefulness(candidate: Candidate) -> float:
+            freed = yields[candidate.lease.token]
+            return sum(min(1, freed.get(name, 0) / units) for name, units in lacking.items())
 
-        def is_enough(victims: Sequence[Lease]) -> bool:
-            freed: dict[str, int] = {}
-            for victim in victims:
-                for resource in lacking:
-                    freed[resource] = freed.get(resource, 0) + yields[victim.token].get(resource, 0)
-            return covers(freed, lacking)
+        def is_enough(victims: Sequence[Candidate]) -> bool:
+            sums = {r: sum(yields[v.lease.token].get(r, 0) for v in victims) for r in lacking}
+            return covers(sums, lacking)
 
-        greedy = self._pruned([name], sorted(leases, key=usefulness, reverse=True), shape)
+        if (yield from self._fit([name], here, shape)) is None:
+            return None
+        greedy = yield from self._pruned([name], sorted(here, key=usefulness, reverse=True), shape)
         if greedy and len(greedy.victims) >= to_beat:
             greedy = None
-        below = len(greedy.victims) if greedy else min(to_beat, len(leases) + 1)
+        below = len(greedy.victims) if greedy else min(to_beat, len(here) + 1)
         sizes = range(int(at_least), int(below))
-        return self._smallest([name], leases, sizes, shape, is_enough) or greedy
+        return (yield from self._smallest([name], here, sizes, shape, is_enough)) or greedy
 
-    def _for_gang(self, roomy: Sequence[str]) -> Choice | None:
+    def _for_gang(self) -> Search[Choice | None]:
         """Clears nodes in order of what one slot costs there, then spares whom it can."""
-        one_slot, firsts = on_one_node(self._shape, 1), []
+        shape = self._shape
+        firsts = []
         for name in self._by_node:
-            if choice := self._on_node(name, one_slot, math.inf):
-                freed = sum(self._slots_freed(lease) for lease in choice.victims)
+            if choice := (yield from self._on_node(name, on_one_node(shape, 1), math.inf)):
+                held = [held for victim in choice.victims for held in victim.holdings]
+                freed = sum(covers(each.slot.profile.units, shape.asked) for each in held)
+                self._trials.budget.charge(len(held))
                 firsts.append((len(choice.victims) / max(1, freed), name, choice.victims))
         firsts.sort(key=lambda first: first[0])
-        cheapest = (lease for _, _, victims in firsts for lease in victims)
-        others = (lease for _, name, _ in firsts for lease in self._by_node[name].values())
-        order = list({lease.token: lease for lease in itertools.chain(cheapest, others)}.values())
-        names = list(dict.fromkeys([*roomy, *(name for _, name, _ in firsts)]))
-        if (found := self._first_enough(names, order)) is None:
+        cheapest = (victim for _, _, victims in firsts for victim in victims)
+        others = (each for _, name, _ in firsts for each in self._by_node[name].values())
+        order = list({c.lease.token: c for c in itertools.chain(cheapest, others)}.values())
+        if (found := (yield from self._first_enough(order))) is None:
             return None
         used = dict.fromkeys(slot.node for slot in found.slots)
-        involved = [x for x in found.victims if any(slot.node in used for slot in x.slots)]
-        greedy = self._pruned(list(used), involved, self._shape)
+        involved = [c for c in found.victims if any(h.slot.node in used for h in c.holdings)]
+        greedy = yield from self._pruned(list(used), involved, shape)
         sizes = range(1, len(greedy.victims) if greedy else len(order) + 1)
-        self._trials = 0
-        cost = len(names) + self._shape.count // _SLOTS_PER_TRIAL
-        return self._smallest(names, order, sizes, self._shape, cost=cost) or greedy
+        self._tried = 0
+        cost = len(self._starts) + shape.count // _SLOTS_PER_TRIAL
+        smallest = yield from self._smallest(list(self._starts), order, sizes, shape, cost=cost)
+        return smallest or greedy
 
-    def _slots_freed(self, lease: Lease) -> int:
-        return sum(covers(slot.profile.units, self._asked) for slot in lease.slots)
-
-    def _first_enough(self, names: Sequence[str], order: Sequence[Lease]) -> Choice | None:
-        starts = {name: node for name in names if (node := self._start(name))}
-        clearing = Clearing(self._shape, self._settings, starts.__getitem__)
-        for name in starts:
-            clearing.consider(name)
-        for count, lease in enumerate(order, 1):
-            for held in _holdings(lease):
-                if held.slot.node in starts and (slots := clearing.remove(held)):
+    def _first_enough(self, order: Sequence[Candidate]) -> Search[Choice | None]:
+        clearing = Clearing(self._trials, self._shape, self._starts.__getitem__)
+        for name in self._starts:
+            yield from clearing.consider(name)
+        for count, candidate in enumerate(order, 1):
+            for held in candidate.holdings:
+                if slots := (yield from clearing.remove(held)):
                     return Choice(order[:count], slots)
-        slots = clearing.slots()
+        slots = yield from clearing.slots()
         return Choice(order, slots) if slots else None
 
-    def _pruned(self, names: Sequence[str], leases: Sequence[Lease], shape: Shape) -> Choice | None:
+    def _pruned(
+        self, names: Sequence[str], candidates: Sequence[Candidate], shape: Shape
+    ) -> Search[Choice | None]:
         """Spares each lease that the rest make up for, the last first."""
-        twins = self._twins(names, leases)
-        sparing = Sparing(twins, shape, self._settings)
-        victims = [lease for lease in reversed(leases) if not sparing.spare(_holdings(lease))]
-        slots = fit_gang(twins.values(), shape, self._settings)
-        return Choice(victims[::-1], slots) if slots and self._allows(victims) else None
+        copies = yield from self._cleared(names, candidates)
+        sparing = Sparing(self._trials, copies, shape)
+        victims = []
+        for candidate in reversed(candidates):
+            if not (yield from sparing.spare(candidate.holdings)):
+                victims.append(candidate)
+        slots = yield from fit_gang(self._trials, copies.values(), shape)
+        return Choice(victims[::-1], slots) if slots and self._allows(victims[::-1]) else None
 
     def _smallest(
         self,
         names: Sequence[str],
-        leases: Sequence[Lease],
+        candidates: Sequence[Candidate],
         sizes: range,
         shape: Shape,
-        is_enough: Callable[[Sequence[Lease]], bool] = bool,
+        is_enough: Callable[[Sequence[Candidate]], bool] = bool,
         cost: int = 1,
-    ) -> Choice | None:
-        for size in sizes:
-            for victims in itertools.combinations(leases, size):
-                self._trials += cost
-                if self._trials > _MOST_TRIALS:
-                    return None
-                is_worth_trying = is_enough(victims) and self._allows(victims)
-                if is_worth_trying and (slots := self._fit(names, victims, shape)):
-                    return Choice(victims, slots)
+    ) -> Search[Choice | None]:
+        for victims in (v for size in sizes for v in itertools.combinations(candidates, size)):
+            self._tried += cost
+            if self._tried > _MOST_TRIALS:
+                return None
+            if self._trials.budget.charge(4 + len(victims)):
+                yield
+            is_worth_trying = is_enough(victims) and self._allows(victims)
+            if is_worth_trying and (slots := (yield from self._fit(names, victims, shape))):
+                return Choice(victims, slots)
         return None
 
     def _fit(
-        self, names: Sequence[str], victims: Sequence[Lease], shape: Shape
-    ) -> tuple[Slot, ...] | None:
-        return fit_gang(self._twins(names, victims).values(), shape, self._settings)
+        self, names: Sequence[str], victims: Sequence[Candidate], shape: Shape
+    ) -> Search[Slots | None]:
+        copies = yield from self._cleared(names, victims)
+        return (yield from fit_gang(self._trials, copies.values(), shape))
 
-    def _twins(self, names: Sequence[str], victims: Sequence[Lease]) -> dict[str, Node]:
-        twins = {name: without(node) for name in names if (node := self._start(name))}
+    def _cleared(
+        self, names: Sequence[str], victims: Sequence[Candidate]
+    ) -> Search[dict[str, Node]]:
+        copies = {}
+        for name in names:
+            copies[name] = self._trials.without(self._starts[name])
+            if self._trials.budget.is_spent:
+                yield
         for victim in victims:
-            for slot in victim.slots:
-                if slot.node in twins:
-                    twins[slot.node].book(slot, victim.terms.shape.role, -1)
-        return twins
+            for held in victim.holdings:
+                if held.slot.node in copies:
+                    self._trials.book(copies[held.slot.node], held, -1)
+            if self._trials.budget.charge(1 + len(victim.holdings) // 8):
+                yield
+        return copies
 
 
-def _holdings(lease: Lease) -> list[Holding]:
-    role = lease.terms.shape.role
-    return [Holding((lease.token, n), lease.id, slot, role) for n, slot in enumerate(lease.slots)]
-
-
-def _least_needed(lacking: Amounts, yields: Sequence[Amounts]) -> float:
+def _least_needed(lacking: Units, yields: Sequence[Units]) -> float:
     """No smaller number of leases frees enough of every resource."""
     least = 1.0
     for name, units in lacking.items():

@@ -4,6 +4,7 @@ A device with a hardware id is offered by one node at most: the node on which it
 it is free, the first by name of the heard nodes that report it. Every other node withholds it.
 """
 
+from slotbus.core.state.changes import Changes, NodeChange
 from slotbus.core.state.machine import Machine, machine_of
 from slotbus.core.state.node import Holding, Node, NodeStatus, SlotKey, UnschedulableReason
 from slotbus.messages import NodeRow, Progress, RowUpdate, SlotReport
@@ -11,31 +12,14 @@ from slotbus.messages.inventory import is_hardware_id
 from slotbus.messages.nodes import is_fresh
 
 
-class Changes:
-    """The nodes that changed since a watcher last looked, in order. The watcher clears it."""
-
-    def __init__(self) -> None:
-        self.touched: dict[Node, None] = {}  # in any way; a dropped node comes as "absent"
-        self.gained: dict[Node, None] = {}  # something that did not fit there may fit now
-        self.reshaped: dict[Node, None] = {}  # its machine, cordons or closure
-
-
 class Fleet:
-    def __init__(self) -> None:
+    def __init__(self, changes: Changes) -> None:
         self.nodes: dict[str, Node] = {}
-        self.reattached: dict[str, None] = {}  # whose attachments changed; the leader clears it
+        self._changes = changes
         self._read_to: dict[int, float] = {}
         self._fresh: set[int] = set()
-        self._watchers: list[Changes] = []
         self._claimants: dict[str, tuple[Node, ...]] = {}  # who reports or books a hardware id
         self._successors: dict[str, dict[Node, None]] = {}  # by a former name that they give
-
-    def watch(self) -> Changes:
-        changes = Changes()
-        for seen in (changes.touched, changes.gained, changes.reshaped):
-            seen.update(dict.fromkeys(self.nodes.values()))
-        self._watchers.append(changes)
-        return changes
 
     def node(self, name: str) -> Node:
         if (node := self.nodes.get(name)) is None:
@@ -70,8 +54,16 @@ class Fleet:
         if row.version <= node.status.version:
             return None
         machine = machine_of(row.inventory) if isinstance(row, NodeRow) else node.machine
+        node.is_faulty &= node.machine is not None  # else it was the last row that failed
         self._report(node, _status_of(row), machine)
         return node
+
+    def observe_failure(self, row: NodeRow | RowUpdate) -> None:
+        """Taking in the row met a bug. The node offers nothing until a later row can be read."""
+        node = self.node(row.node)
+        known = (row.version, row.partition, False, row.reporter, row.applied, row.assigned)
+        node.is_faulty = True
+        self._report(node, NodeStatus(*known, row.leases, tuple(row.withheld)), None)
 
     def observe_removal(self, name: str) -> None:
         if (node := self.nodes.get(name)) is not None:
@@ -102,13 +94,13 @@ class Fleet:
         node = self.node(held.slot.node)
         node.slots[held.key] = held
         self._book(node, held, 1, seq)
-        self.taken(node)
+        self._changes.note_node(node, NodeChange.TAKEN)
         return node
 
     def let_go(self, node: Node, key: SlotKey, seq: int) -> Holding:
         held = node.slots.pop(key)
         self._book(node, held, -1, seq)
-        self.freed(node)
+        self._changes.note_node(node, NodeChange.FREED)
         if (reporter := node.attached.pop(key, None)) is not None:
             node.attached_by_others -= reporter != node.status.reporter
             if node.status.is_running(key):
@@ -126,7 +118,7 @@ class Fleet:
 
     def attachments_changed(self, name: str, seq: int) -> None:
         self.node(name).attachments_version = seq
-        self.reattached[name] = None
+        self._changes.attachments[name] = None
 
     def set_cordon(self, node: Node, device: str | None, reason: str | None, seq: int) -> None:
         if reason is None:
@@ -149,13 +141,15 @@ class Fleet:
     def _report(self, node: Node, status: NodeStatus, machine: Machine | None) -> None:
         was_heard = node.status.is_heard
         earlier = node.machine
+        if any(map(status.is_stuck, status.started)):
+            self._changes.note_node(node, NodeChange.FREED)  # those that await it must look again
         node.status = status
         node.strays = set(filter(status.is_running, status.started.keys() - node.attached.keys()))
         node.attached_by_others = sum(r != status.reporter for r in node.attached.values())
         if is_other_machine := machine != earlier:
             node.machine = machine
             self._follow_former_names(node, earlier)
-            self.reshaped(node)
+            self._changes.note_node(node, NodeChange.RESHAPED)
         if is_other_machine or was_heard != status.is_heard:
             ids = {**(earlier.by_id if earlier else {}), **(machine.by_id if machine else {})}
             for device_id in filter(is_hardware_id, ids):
@@ -201,7 +195,7 @@ class Fleet:
 
     def _exclude(self, node: Node) -> None:
         node.excluded = frozenset(filter(None, (*node.cordons, *node.withheld)))
-        self.reshaped(node)
+        self._changes.note_node(node, NodeChange.RESHAPED)
 
     def _drop_if_unused(self, node: Node) -> None:
         if node.machine is None and not node.slots and not node.cordons:
@@ -210,19 +204,7 @@ class Fleet:
     def _review(self, node: Node) -> None:
         if (reason := self._why_unschedulable(node)) != node.unschedulable:
             node.unschedulable = reason
-            self.reshaped(node)
-
-    def taken(self, node: Node) -> None:
-        for changes in self._watchers:
-            changes.touched[node] = None
-
-    def freed(self, node: Node) -> None:
-        for changes in self._watchers:
-            changes.touched[node] = changes.gained[node] = None
-
-    def reshaped(self, node: Node) -> None:
-        for changes in self._watchers:
-            changes.touched[node] = changes.gained[node] = changes.reshaped[node] = None
+            self._changes.note_node(node, NodeChange.RESHAPED)
 
     def _why_unschedulable(self, node: Node) -> UnschedulableReason | None:
         if node.is_faulty:
@@ -251,6 +233,7 @@ def _key_of(report: SlotReport) -> SlotKey:
 
 
 def _status_of(row: NodeRow | RowUpdate) -> NodeStatus:
+    starting = [report for report in row.slots if report.state == "starting"]
     return NodeStatus(
         row.version,
         row.partition,
@@ -260,6 +243,7 @@ def _status_of(row: NodeRow | RowUpdate) -> NodeStatus:
         row.assigned,
         row.leases,
         tuple(row.withheld),
-        tuple(report for report in row.slots if report.state == "starting"),
+        {report.ask or report.request_id: report for report in starting},
+        frozenset((report.request_id, report.slot) for report in starting),
         {_key_of(report): report for report in row.slots if report.state != "starting"},
     )

@@ -1,8 +1,11 @@
-"""The stages of a request. All are immutable, so a snapshot needs only a list of them."""
+"""The stages of a request. Each is immutable, so a snapshot needs only a list of them."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
+
+from sortedcontainers import SortedList
 
 from slotbus.core.state.slots import Slot
 from slotbus.core.state.terms import Terms
@@ -18,10 +21,40 @@ class Waiting(NamedTuple):
     seq: int = 0
     reason: str = ""  # as it was when the request arrived
     detail: str = ""
-    victims: tuple[str, ...] = ()  # the leases that were preempted for it
 
 
-class AttachedSlot(NamedTuple):
+class EquivalenceClass:
+    """The waiting requests of one shape, tenant and priority. Where one fits, each would."""
+
+    __slots__ = ("_by_runtime", "members", "terms")
+
+    def __init__(self, terms: Terms) -> None:
+        self.terms = terms
+        self.members: OrderedDict[str, Waiting] = OrderedDict()  # oldest first
+        self._by_runtime: SortedList | None = None  # (max_runtime_s, seq, id) of those with one
+
+    @property
+    def head(self) -> Waiting:
+        return next(iter(self.members.values()))
+
+    @property
+    def shortest(self) -> Waiting | None:
+        """The member with the lowest `max_runtime_s`."""
+        return self.members[self._by_runtime[0][2]] if self._by_runtime else None
+
+    def add(self, waiting: Waiting) -> None:
+        self.members[waiting.id] = waiting
+        if (runtime_s := waiting.terms.max_runtime_s) is not None:
+            self._by_runtime = self._by_runtime or SortedList()
+            self._by_runtime.add((runtime_s, waiting.seq, waiting.id))
+
+    def remove(self, waiting: Waiting) -> None:
+        del self.members[waiting.id]
+        if self._by_runtime and waiting.terms.max_runtime_s is not None:
+            self._by_runtime.remove((waiting.terms.max_runtime_s, waiting.seq, waiting.id))
+
+
+class SlotProcesses(NamedTuple):
     """The processes of one attached slot."""
 
     reporter: str
@@ -48,7 +81,7 @@ class Lease(NamedTuple):
     at: float
     asked_at: float
     slots: tuple[Slot, ...]
-    processes: Mapping[int, AttachedSlot] = {}  # by the slot's place
+    processes: Mapping[int, SlotProcesses] = {}  # by the slot's place
     # These are kept apart because `uncordon` takes back the one and not the other.
     drain: Eviction | None = None
     dismissal: Eviction | None = None  # a preemption or a revocation
@@ -63,6 +96,10 @@ class Lease(NamedTuple):
         if self.drain and self.dismissal:
             return min(self.dismissal, self.drain, key=lambda told: told.end_at or math.inf)
         return self.drain or self.dismissal
+
+    @property
+    def is_preempted(self) -> bool:
+        return self.dismissal is not None and self.dismissal.for_id is not None
 
     @property
     def ends_by(self) -> float | None:

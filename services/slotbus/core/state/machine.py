@@ -44,6 +44,7 @@ class Machine(NamedTuple):
     attributes: Mapping[str, str]
     by_id: Mapping[str, Card]
     metered: tuple[Card, ...]  # those of the cards that are sold by amounts
+    is_linked: bool  # some of its cards are closer to each other than others
     refusal: str | None  # why it can start no job
     former_names: tuple[str, ...]
 
@@ -62,6 +63,7 @@ def machine_of(inventory: Inventory) -> Machine:
         attributes=_shared(inventory.attributes),
         by_id={},
         metered=(),
+        is_linked=any(device.links or device.numa for device in devices),
         refusal=inventory.why_no_jobs,
         former_names=tuple(dict.fromkeys(inventory.former_names)),
     )

@@ -4,7 +4,7 @@ Only `Fleet` and `PoolState` change a node of the pool. A trial books slots on a
 """
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from slotbus.core.state.machine import Machine
 from slotbus.core.state.slots import Slot, add_units
@@ -18,6 +18,8 @@ SlotKey = tuple[int, int]
 UnschedulableReason = Literal[
     "absent", "silent", "stale", "cordoned", "refusing", "reconciling", "faulty"
 ]
+
+UNSCHEDULABLE_REASONS: tuple[str, ...] = get_args(UnschedulableReason)
 
 _NO_DEVICES: frozenset[str] = frozenset()
 
@@ -52,7 +54,8 @@ class NodeStatus(NamedTuple):
     assigned: int = 0
     leases: int = 0
     withheld: tuple[CordonNote, ...] = ()
-    starting: tuple[SlotReport, ...] = ()  # processes that ask to be attached
+    starting: Mapping[str, SlotReport] = {}  # the processes that ask to be attached, by ask
+    awaiting: frozenset[tuple[str, int | None]] = frozenset()  # the lease and slot of each
     started: Mapping[SlotKey, SlotReport] = {}  # the others, by slot key
 
     def is_running(self, key: SlotKey) -> bool:
@@ -101,7 +104,7 @@ class Node:
         self.version = 0
         self.attachments_version = 0
         self.forgotten_at = 0
-        # The sums of its slots. These are all that the matcher reads, so a copy has only them.
+        # The sums of its slots. They are what the matcher reads, and they follow a trial booking.
         self.slot_count = 0
         self.used: dict[str, int] = {}
         self.used_by_role: dict[str, dict[str, int]] = {}
@@ -126,6 +129,7 @@ class Node:
 
     def copy(self) -> "Node":
         copy = self.emptied()
+        copy.slots = self.slots.copy()
         copy.slot_count = self.slot_count
         copy.used = self.used.copy()
         copy.device_use = self.device_use.copy()

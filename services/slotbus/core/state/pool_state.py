@@ -3,10 +3,11 @@
 import sys
 from collections import OrderedDict
 
-from slotbus.core.queueing.line import WaitingLine
+from slotbus.core.state.changes import Changes, NodeChange
 from slotbus.core.state.fleet import Fleet
-from slotbus.core.state.leases import AttachedSlot, Closed, Eviction, Lease, Vacating, Waiting
+from slotbus.core.state.leases import Closed, Eviction, Lease, SlotProcesses, Vacating, Waiting
 from slotbus.core.state.node import Holding, Node, SlotKey
+from slotbus.core.state.queue import WaitingQueue
 from slotbus.core.state.slots import Slot, slot_from_record
 from slotbus.core.state.tenants import Tenants
 from slotbus.core.state.terms import Terms, terms_from_record
@@ -20,11 +21,13 @@ class PoolState:
         self.seq = 0
         self.last_ended = 0  # the seq of the newest ending of a lease
         self.settings = PoolSettings()
-        self.fleet = Fleet()
-        self.tenants = Tenants()
-        self.queue = WaitingLine()
+        self.changes = Changes()
+        self.fleet = Fleet(self.changes)
+        self.tenants = Tenants(self.changes)
+        self.queue = WaitingQueue(self.changes)
         self.leases: dict[str, Lease] = {}
         self.vacating: dict[SlotKey, Vacating] = {}
+        self.vacating_keys: dict[str, dict[SlotKey, None]] = {}  # by request id
         self.closed: OrderedDict[str, Closed] = OrderedDict()
         self.commands: OrderedDict[bytes, ledger.Commanded] = OrderedDict()  # by digest
 
@@ -63,7 +66,7 @@ class PoolState:
         why = (sys.intern(d["reason"]), sys.intern(d["detail"]))
         self.queue.add(Waiting(*whose, d["at"], d.get("lapse_s"), d["seq"], *why))
         for victim in d.get("victims", ()):
-            self.queue.promise(d["id"], victim)
+            self.queue.add_victim(d["id"], victim)
 
     def _apply_close(self, d: ledger.Close) -> None:
         self.queue.remove(d["id"])
@@ -79,9 +82,12 @@ class PoolState:
         self.tenants.remove_lease(lease)
         for place, slot in enumerate(lease.slots):
             key = (lease.token, place)
+            if lease.dismissal and lease.is_preempted:
+                self.tenants.book_leaving(lease.terms.tenant, slot, -1)
             if process := lease.processes.get(place):
-                held = Vacating(lease.id, lease.terms, slot, process.reporter, seq, reason)
-                self.vacating[key] = held
+                self._vacate(
+                    key, Vacating(lease.id, lease.terms, slot, process.reporter, seq, reason)
+                )
                 self.fleet.attachments_changed(slot.node, seq)
             else:
                 self._let_go(key, slot, lease.terms, seq)
@@ -94,9 +100,8 @@ class PoolState:
         is_drain = told.reason == "drained"
         lease = lease._replace(drain=told) if is_drain else lease._replace(dismissal=told)
         self._set_notice(lease, d["seq"])
-        self.tenants.warned[lease.id] = None
         if told.for_id is not None:
-            self.queue.promise(told.for_id, lease.id)
+            self.queue.add_victim(told.for_id, lease.id)
 
     def _apply_reprieve(self, d: ledger.Reprieve) -> None:
         self._set_notice(self.leases[d["id"]]._replace(drain=None), d["seq"])
@@ -104,7 +109,7 @@ class PoolState:
     def _apply_attach(self, d: ledger.Attach) -> None:
         lease = self.leases[d["id"]]
         place = d["slot"]
-        self._set_process(lease, place, AttachedSlot(d["reporter"], d["seq"]))
+        self._set_process(lease, place, SlotProcesses(d["reporter"], d["seq"]))
         node = self.fleet.nodes[lease.slots[place].node]
         self.fleet.attach(node, (lease.token, place), d["reporter"], d["seq"])
 
@@ -118,6 +123,10 @@ class PoolState:
     def _apply_free(self, d: ledger.Free) -> None:
         key = (d["token"], d["slot"])
         held = self.vacating.pop(key)
+        del self.vacating_keys[held.id][key]
+        if not self.vacating_keys[held.id]:
+            del self.vacating_keys[held.id]
+        self.tenants.book_leaving(held.terms.tenant, held.slot, -1)
         self._let_go(key, held.slot, held.terms, d["seq"])
 
     def _apply_capacity(self, d: ledger.Capacity) -> None:
@@ -162,8 +171,8 @@ class PoolState:
         key = (d["token"], d["slot"])
         slot = slot_from_record(d["held"])
         terms = terms_from_record(d["terms"])
-        self.vacating[key] = Vacating(d["id"], terms, slot, d["reporter"], d["seq"], d["reason"])
         node = self._hold(key, d["id"], slot, terms, d["seq"])
+        self._vacate(key, Vacating(d["id"], terms, slot, d["reporter"], d["seq"], d["reason"]))
         self.fleet.attach(node, key, d["reporter"], d["seq"])
 
     def _apply_versions(self, d: ledger.NodeVersions) -> None:
@@ -188,11 +197,22 @@ class PoolState:
         self.tenants.book(terms.tenant, slot, -1)
         self.fleet.let_go(self.fleet.nodes[slot.node], key, seq)
 
-    def _set_process(self, lease: Lease, place: int, process: AttachedSlot) -> None:
+    def _vacate(self, key: SlotKey, held: Vacating) -> None:
+        self.vacating[key] = held
+        self.vacating_keys.setdefault(held.id, {})[key] = None
+        self.tenants.book_leaving(held.terms.tenant, held.slot, 1)
+        self.changes.note_node(self.fleet.nodes[held.slot.node], NodeChange.TAKEN)
+
+    def _set_process(self, lease: Lease, place: int, process: SlotProcesses) -> None:
         self.leases[lease.id] = lease._replace(processes={**lease.processes, place: process})
 
     def _set_notice(self, lease: Lease, seq: int) -> None:
+        sign = lease.is_preempted - self.leases[lease.id].is_preempted
         self.leases[lease.id] = lease
+        for slot in lease.slots:
+            self.changes.note_node(self.fleet.nodes[slot.node], NodeChange.TAKEN)
+            if sign:
+                self.tenants.book_leaving(lease.terms.tenant, slot, sign)
         for place in lease.processes:
             self.fleet.attachments_changed(lease.slots[place].node, seq)
 

@@ -1,7 +1,7 @@
 """State as decisions: what the ledger stores of a grant, and a snapshot of everything."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from slotbus.core.state.leases import Closed, Lease, Vacating, Waiting
 from slotbus.core.state.node import Node, SlotKey
@@ -24,7 +24,7 @@ def grant_record(lease: Lease) -> ledger.Grant:
     }
 
 
-def queue_record(waiting: Waiting) -> ledger.Queue:
+def queue_record(waiting: Waiting, victims: Iterable[str] = ()) -> ledger.Queue:
     record: ledger.Queue = {
         "op": "queue",
         "seq": waiting.seq,
@@ -38,8 +38,8 @@ def queue_record(waiting: Waiting) -> ledger.Queue:
     }
     if waiting.lapse_s is not None:
         record["lapse_s"] = waiting.lapse_s
-    if waiting.victims:
-        record["victims"] = list(waiting.victims)
+    if victims:
+        record["victims"] = list(victims)
     return record
 
 
@@ -65,11 +65,12 @@ def capture(state: PoolState) -> Iterator[ledger.Decision]:
     for tenant, quota in state.tenants.quotas.items():
         first.append({"op": "quota", "seq": state.seq, "tenant": tenant, "quota": quota})
     last = [record for node in state.fleet.nodes.values() for record in _node_records(node)]
+    victims = {request_id: list(ids) for request_id, ids in state.queue.victims.items()}
     return itertools.chain(
         first,
         list(state.commands.values()),
         map(close_record, list(state.closed), list(state.closed.values())),
-        map(queue_record, list(state.queue)),
+        (queue_record(waiting, victims.get(waiting.id, ())) for waiting in list(state.queue)),
         itertools.chain.from_iterable(map(_lease_records, list(state.leases.values()))),
         itertools.starmap(_held_record, list(state.vacating.items())),
         last,

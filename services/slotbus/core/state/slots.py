@@ -30,6 +30,9 @@ class Slot(NamedTuple):
     items: tuple[tuple[str, tuple[int | str, ...]], ...] = ()  # ports and set members, by resource
 
 
+Slots = tuple[Slot, ...]
+
+
 def add_units(totals: dict[str, int], profile: ResourceProfile, sign: int) -> None:
     for name, units in profile.units.items():
         if total := totals.get(name, 0) + sign * units:
@@ -43,6 +46,10 @@ def taken_by(slots: Iterable[Slot]) -> dict[str, int]:
     for slot in slots:
         add_units(taken, slot.profile, 1)
     return taken
+
+
+def covers(room: Units, wanted: Units) -> bool:
+    return all(room.get(name, 0) >= units for name, units in wanted.items())
 
 
 def amounts_of(profile: ResourceProfile) -> Amounts:
@@ -94,7 +101,8 @@ def _device_record(device: DeviceShare) -> DeviceRecord:
 
 
 def _device_from_record(record: DeviceRecord) -> DeviceShare:
-    share, amounts = record["share"], record.get("amounts")
+    share = record["share"]
+    amounts = record.get("amounts")
     return DeviceShare(
         sys.intern(record["id"]),
         record["index"],

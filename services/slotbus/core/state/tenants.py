@@ -1,58 +1,53 @@
 """Each tenant's quota, and what it holds."""
 
-from collections import Counter
+from sortedcontainers import SortedList
 
+from slotbus.core.state.changes import Changes
 from slotbus.core.state.leases import Lease
-from slotbus.core.state.slots import Slot, add_units
+from slotbus.core.state.slots import Slot, Units, add_units
 from slotbus.messages.fields import read_profile
 from slotbus.messages.ledger import TenantRecord
 
 
 class Tenants:
-    def __init__(self) -> None:
+    def __init__(self, changes: Changes) -> None:
         self.quotas: dict[str, TenantRecord] = {}
         self.limits: dict[str | None, dict[str, int]] = {}  # in units, with the zeros
         self.usage: dict[str | None, dict[str, int]] = {}
-        self.preemptible: dict[str, None] = {}  # the ids of such leases, oldest first
-        self.preemptible_priorities: Counter[int] = Counter()
+        self.borrowers: set[str | None] = set()  # those that hold more than their limit
+        self.preemptible_priorities = SortedList()  # one for each preemptible lease
         # The leases that came out of the queue, by token: when each was asked for and granted.
         self.turns: dict[str | None, dict[int, tuple[float, float]]] = {}
-        self.warned: dict[str, None] = {}  # the ids of the leases that were told to leave
-        self.version = self.quota_version = 0
+        # What is held by leases that were preempted, or whose processes have yet to go.
+        self.leaving: dict[str | None, dict[str, int]] = {}
+        self._changes = changes
 
     def set_quota(self, tenant: str, quota: TenantRecord | None) -> None:
-        self.version += 1
-        self.quota_version += 1
         self.limits.pop(tenant, None)
-        if quota is None:
-            self.quotas.pop(tenant, None)
-            return
-        self.quotas[tenant] = quota
-        if limit := quota["limit"]:
-            self.limits[tenant] = dict.fromkeys(limit, 0) | dict(read_profile(limit).units)
+        self.quotas.pop(tenant, None)
+        if quota is not None:
+            self.quotas[tenant] = quota
+            if limit := quota["limit"]:
+                self.limits[tenant] = dict.fromkeys(limit, 0) | dict(read_profile(limit).units)
+        self._review(tenant)
 
     def book(self, tenant: str | None, slot: Slot, sign: int) -> None:
-        self.version += 1
-        usage = self.usage.setdefault(tenant, {})
-        add_units(usage, slot.profile, sign)
-        if not usage:
-            del self.usage[tenant]
+        _count(self.usage, tenant, slot, sign)
+        self._review(tenant)
+
+    def book_leaving(self, tenant: str | None, slot: Slot, sign: int) -> None:
+        _count(self.leaving, tenant, slot, sign)
 
     def add_lease(self, lease: Lease) -> None:
         if lease.terms.preemptible:
-            self.preemptible[lease.id] = None
-            self.preemptible_priorities[lease.terms.priority] += 1
+            self.preemptible_priorities.add(lease.terms.priority)
         if lease.at > lease.asked_at:
             self.turns.setdefault(lease.terms.tenant, {})[lease.token] = lease.asked_at, lease.at
 
     def remove_lease(self, lease: Lease) -> None:
         terms = lease.terms
-        self.warned.pop(lease.id, None)
         if terms.preemptible:
-            del self.preemptible[lease.id]
-            self.preemptible_priorities[terms.priority] -= 1
-            if not self.preemptible_priorities[terms.priority]:
-                del self.preemptible_priorities[terms.priority]
+            self.preemptible_priorities.remove(terms.priority)
         if lease.at > lease.asked_at:
             del self.turns[terms.tenant][lease.token]
             if not self.turns[terms.tenant]:
@@ -70,6 +65,25 @@ class Tenants:
         limit = self.limits.get(tenant, {})
         return {name: most - usage.get(name, 0) for name, most in limit.items()}
 
-    def borrowers(self) -> list[str | None]:
-        """The tenants that hold more than their limit."""
-        return [tenant for tenant in self.limits if min(self.headroom(tenant).values()) < 0]
+    def _review(self, tenant: str | None) -> None:
+        self._changes.note_tenant(tenant)
+        if tenant in self.limits and min(self.headroom(tenant).values()) < 0:
+            self.borrowers.add(tenant)
+        else:
+            self.borrowers.discard(tenant)
+
+
+def over_limit(taken: Units, headroom: Units) -> str | None:
+    """The first limited resource of which too much would be taken."""
+    for name, left in headroom.items():
+        if taken.get(name, 0) > max(0, left):
+            return name
+    return None
+
+
+def _count(
+    sums: dict[str | None, dict[str, int]], tenant: str | None, slot: Slot, sign: int
+) -> None:
+    add_units(sums.setdefault(tenant, {}), slot.profile, sign)
+    if not sums[tenant]:
+        del sums[tenant]

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import msgpack
 
+from slotbus.core.state.slots import Units
 from slotbus.messages import Request, pack
 from slotbus.messages.constraints import Constraint, parse_constraint
 from slotbus.messages.fields import read_profile
@@ -33,6 +34,9 @@ class Shape:
     spread_by: str | None = None
     role: str | None = None
     gpu_resources: bool = False
+    # What every slot takes at least. `gpu_memory` and UNKNOWN come to more, by node.
+    asked: Units = field(init=False, repr=False, compare=False)
+    is_gang: bool = field(init=False, repr=False, compare=False)
     _hash: int = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -40,6 +44,9 @@ class Shape:
         where = (self.node, self.constraints, self.pack_by, self.spread_by, self.role)
         what = (self.profile, self.count, self.gpu_memory, self.gpu_resources)
         object.__setattr__(self, "_hash", hash((what, where)))
+        is_unknown = self.profile is ResourceProfile.UNKNOWN
+        object.__setattr__(self, "asked", {} if is_unknown else self.profile.units)
+        object.__setattr__(self, "is_gang", bool(self.count > 1 or self.pack_by or self.spread_by))
 
     def __hash__(self) -> int:
         return self._hash

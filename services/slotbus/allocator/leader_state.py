@@ -1,7 +1,8 @@
-"""What only the leader does: feeding inputs and time to the core."""
+"""What only the leader does: feeding inputs and time to the core, one bounded turn at a time."""
 
+import math
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from slotbus.allocator.drafts import Draft, Drafts
@@ -9,14 +10,15 @@ from slotbus.allocator.node_updates import NodeUpdates
 from slotbus.bus import Record
 from slotbus.core import replies
 from slotbus.core.applier import Clock
+from slotbus.core.budget import RoundRobin, Task
+from slotbus.core.faults import Faults
 from slotbus.core.pool import Core
 from slotbus.ledger import Follower
 from slotbus.ledger.mirror import observe
-from slotbus.ledger.table_feed import ROWS, TableEvent
+from slotbus.ledger.table_feed import TableEvent
 from slotbus.messages import (
     DeadLetter,
     MessageError,
-    Request,
     dead_letter,
     decode_command,
     decode_request,
@@ -29,27 +31,21 @@ from slotbus.messages.requests import Asking
 Addressed = TypeVar("Addressed", bound=Asking)
 
 INPUTS = (topics.COMMANDS, topics.REQUESTS)
-_INPUTS_PER_TURN = 250
 _MOST_DRAFTS = 3
-_NEVER = float("-inf")
-_FAULTY = "the allocator failed on this message, which is a bug; its log has the cause"
+_HANDLING = "handling an input"
 
 
-class InputFaultError(Exception):
-    """The core raised on the input at this topic and offset, and may be half changed: drop it."""
-
-
-class Leader:
+class LeaderState:
     def __init__(
         self,
         follower: Follower,
         clock: Clock,
         partition_counts: Mapping[str, int],
         pool_settings: Mapping[str, Any],
-        faulty_inputs: Collection[tuple[str, int]] = (),
+        faults: Faults,
     ) -> None:
         tip = follower.chain.tip
-        self.core = Core(follower.state, clock)
+        self.core = Core(follower.state, clock, faults)
         self.applier = self.core.applier
         # Inputs between the two were decided, but their answers may never have been sent.
         self.decided = {topic: tip.offsets.get(topic, 0) for topic in INPUTS}
@@ -61,16 +57,22 @@ class Leader:
         self._reply_partitions = partition_counts[topics.MATCHES]
         self._node_updates = NodeUpdates(self.core, partition_counts)
         self._next_ends: tuple[Offsets, float] | None = None
-        self._read_until = _NEVER
-        self._faulty_inputs = faulty_inputs
+        self._read_until = -math.inf
+        self._may_expire = False
+        self._activities = RoundRobin(
+            self.core.budget, self._handle_input, self._settle, self._expire
+        )
 
-        self.core.announce_again(d for batch in follower.unannounced for d in batch["decisions"])
+        owed = [batch["decisions"] for batch in follower.unannounced]
         follower.unannounced.clear()
-        self.drafts.collect(self.applier)
-        # Owed for batches that stand, so it goes out with the bid and waits for no decision.
-        self.inheritance, _ = self.drafts.take()
+        repeating = self.core.announce_again(decision for batch in owed for decision in batch)
+        self._repeating: Task[None] | None = Task(repeating)
+        self.core.budget.begin_turn()
+        self._repeat_answers()
+        # Owed for committed batches, so it goes out with the campaign and waits for no decision.
+        self.inheritance = self._take()[0]
         self.core.operations.change_settings(pool_settings)
-        self._unreconciled = deque(follower.state.fleet.nodes)
+        self.core.reconcile_later(follower.state.fleet.nodes.values())
 
     @property
     def handled(self) -> Offsets:
@@ -97,29 +99,29 @@ class Leader:
             self._bury(DeadLetter(topic=topic, partition=0, offset=first, error=error, size=0))
         if resume < start:
             self.decided[topic] = resume
-        self.handled[topic], self._next_ends = resume, None
+        self.handled[topic] = resume
+        self._next_ends = None
 
     def on_table(self, event: TableEvent) -> None:
-        if isinstance(event, ROWS):
-            self.core.on_row(event)
-            return
-        observe(self.core.state, event)
-        if isinstance(event, str):
-            self.core.reconciler.forget(event)
+        if (name := observe(self.core.state, event, self.core.faults)) is not None:
+            self.core.on_report(name)
 
     def on_unreadable(self, topic: str, record: Record, error: MessageError) -> None:
         self._bury(dead_letter(topic, record.partition, record.offset, record.value, str(error)))
 
     def work(self, clock: Clock, *, may_expire: bool) -> bool:
-        """Decide for a few milliseconds. True if there is more to do right now."""
+        """Take one turn. True if there is more to do right now."""
         self.core.on_time(clock)
         if len(self.drafts) > _MOST_DRAFTS:
             return False
-        is_done = self._reconcile_inherited() and self._handle_inputs(clock.now)
-        self._note_inputs_read(clock.now)
-        is_done &= self.core.settle()
-        if may_expire:
-            is_done &= self.core.expire(self._read_until) and self.core.settle()
+        self.core.budget.begin_turn()
+        if self._repeating is not None:
+            self._repeat_answers()
+            return True
+        self._may_expire = may_expire
+        if self.inputs:
+            self.inputs_moved_at = clock.now
+        is_done = self._activities.run()
         self.drafts.collect(self.applier)
         return not is_done
 
@@ -128,57 +130,72 @@ class Leader:
         return self.drafts.has_content() or self._node_updates.has_backlog()
 
     def take_draft(self, now: float) -> tuple[Draft, bool]:
-        self.drafts.collect(self.applier)
-        draft, is_last = self.drafts.take()
+        """The oldest draft, and whether the state is as it will be once that is committed."""
+        draft, is_last = self._take()
         if is_last:
             draft.envelopes += self._node_updates.due(now)
         return draft, is_last
 
-    def _reconcile_inherited(self) -> bool:
-        nodes = self.core.state.fleet.nodes
-        for _ in range(min(len(self._unreconciled), 2000)):
-            node = nodes.get(self._unreconciled.popleft())
-            if node is not None and node.machine is not None:
-                self.core.reconciler.reconcile(node)
-        return not self._unreconciled
+    def _take(self) -> tuple[Draft, bool]:
+        self.drafts.collect(self.applier)
+        return self.drafts.take()
 
-    def _handle_inputs(self, now: float) -> bool:
-        inputs, drafts = self.inputs, self.drafts
-        if inputs:
-            self.inputs_moved_at = now
-        for _ in range(min(len(inputs), _INPUTS_PER_TURN)):
-            topic, record = inputs[0]
-            if not self._handle(topic, record):
-                return False
-            inputs.popleft()
-            drafts.collect(self.applier)
-            draft = drafts.open
+    def _repeat_answers(self) -> None:
+        self.drafts.open.owes_earlier_answers = True
+        if self._repeating is not None and self._repeating.advance(self.core.budget):
+            self._repeating = None
+        self.drafts.collect(self.applier)
+        self.drafts.open.owes_earlier_answers = self._repeating is not None
+
+    def _settle(self) -> bool:
+        return self._did_work(self.core.settle)
+
+    def _expire(self) -> bool:
+        if self._next_ends is not None:
+            ends, asked_at = self._next_ends
+            if all(self.handled[topic] >= end for topic, end in ends.items()):
+                self._read_until = asked_at
+                self._next_ends = None
+                self.inputs_moved_at = self.applier.clock.now
+        return self._may_expire and self._did_work(lambda: self.core.expire(self._read_until))
+
+    def _did_work(self, run: Callable[[], bool]) -> bool:
+        seq = self.core.state.seq
+        return not run() or self.core.state.seq != seq
+
+    def _handle_input(self) -> bool:
+        if not self.inputs:
+            self.core.on_idle()
+            return False
+        topic, record = self.inputs[0]
+        if self._handle(topic, record):
+            self.inputs.popleft()
+            self.drafts.collect(self.applier)
+            draft = self.drafts.open
             draft.handled[topic] = record.offset + 1
             draft.first_input_ms = draft.first_input_ms or record.timestamp
-        return not inputs
+        return True
 
     def _handle(self, topic: str, record: Record) -> bool:
-        """False if those that wait must be served first."""
+        """False if it needs another turn."""
+        core = self.core
+        core.budget.spent += 20 + len(record.value or b"") // 16
         is_decided = record.offset < self.decided[topic]
         try:
-            if self._faulty_inputs and (topic, record.offset) in self._faulty_inputs:
-                raise MessageError(_FAULTY)
-            if topic == topics.COMMANDS:
-                command = self._addressable(decode_command(record.value))
-            else:
+            if core.faults.is_quarantined(
+                _HANDLING, (topic, record.offset), self.applier.clock.now
+            ):
+                raise MessageError(replies.FAULTY)
+            if topic == topics.REQUESTS:
                 message = self._addressable(decode_request(record.value))
+                return core.on_message(message, decided=is_decided)
+            command = self._addressable(decode_command(record.value))
+            return is_decided or core.on_command(command)  # a decided one's answer is in the ledger
         except MessageError as error:
             self._refuse(topic, record, error)
-            return True
-        if topic == topics.REQUESTS and isinstance(message, Request) and not self.core.settle():
-            return False
-        try:
-            if topic == topics.REQUESTS:
-                self.core.on_message(message, decided=is_decided)
-            elif not is_decided:  # else its answer is in the ledger
-                self.core.on_command(command)
         except Exception as error:
-            raise InputFaultError(topic, record.offset) from error
+            core.on_fault(_HANDLING, (topic, record.offset), error, is_torn=core.abandon_input())
+            self._refuse(topic, record, MessageError(replies.FAULTY))
         return True
 
     def _addressable(self, message: Addressed) -> Addressed:
@@ -188,6 +205,7 @@ class Leader:
         return message
 
     def _refuse(self, topic: str, record: Record, error: MessageError) -> None:
+        self.core.budget.spent += 300
         self.on_unreadable(topic, record, error)
         if address := return_address(record.value):
             answer = replies.error(address.request_id, "invalid", str(error))
@@ -198,9 +216,3 @@ class Leader:
     def _bury(self, letter: DeadLetter) -> None:
         self.dead_letters += 1
         self.drafts.open.envelopes.append((topics.DEAD_LETTERS, 0, None, letter.encode()))
-
-    def _note_inputs_read(self, now: float) -> None:
-        if self._next_ends is not None:
-            ends, asked_at = self._next_ends
-            if all(self.handled[topic] >= end for topic, end in ends.items()):
-                self._read_until, self._next_ends, self.inputs_moved_at = asked_at, None, now

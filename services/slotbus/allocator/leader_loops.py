@@ -4,7 +4,7 @@ import asyncio
 import time
 
 from slotbus.allocator.appender import Appender
-from slotbus.allocator.leader import INPUTS, Leader
+from slotbus.allocator.leader_state import INPUTS, LeaderState
 from slotbus.allocator.metrics import Metrics
 from slotbus.allocator.replica import Announcement, Replica
 from slotbus.allocator.settings import AllocatorSettings
@@ -26,21 +26,26 @@ _PARTITIONS = [(topic, 0) for topic in INPUTS]
 log = get_logger()
 
 
-class Leading:
+class LeaderLoops:
     def __init__(
         self,
         bus: Bus,
         replica: Replica,
-        leader: Leader,
+        leader: LeaderState,
         settings: AllocatorSettings,
         vitals: Vitals,
         metrics: Metrics,
     ) -> None:
-        self._bus, self._replica, self._leader = bus, replica, leader
-        self._settings, self._vitals, self._metrics = settings, vitals, metrics
-        self._snapshots = Snapshots(bus, replica, settings, metrics)
+        self._bus = bus
+        self._replica = replica
+        self._leader = leader
+        self._settings = settings
+        self._vitals = vitals
+        self._metrics = metrics
+        self._snapshots = Snapshots(bus, replica, settings, metrics, vitals)
         self.may_decide = asyncio.Event()
-        self._may_write, self._may_announce = asyncio.Event(), asyncio.Event()
+        self._may_write = asyncio.Event()
+        self._may_announce = asyncio.Event()
         self._has_decided = asyncio.Event()
 
     async def run(self, appender: Appender) -> None:
@@ -82,7 +87,8 @@ class Leading:
             await self._has_decided.wait()
 
     async def _skip_lost(self, reader: Reader, gone: OffsetGoneError) -> None:
-        partition, name = (gone.topic, 0), self._bus.settings.topic(gone.topic)
+        partition = (gone.topic, 0)
+        name = self._bus.settings.topic(gone.topic)
         start = (await persistently(lambda: self._bus.start_offsets([partition])))[partition]
         end = await persistently(lambda: store.end_of(self._bus, partition, gone.offset))
         if start <= gone.offset <= end:
@@ -134,7 +140,8 @@ class Leading:
             await self._may_write.wait()
 
     async def _announce(self) -> None:
-        replica, writer = self._replica, self._bus.writer()
+        replica = self._replica
+        writer = self._bus.writer()
         while True:
             while due := list(replica.announcements):
                 if envelopes := [e for announcement in due for e in announcement.draft.envelopes]:
@@ -146,7 +153,8 @@ class Leading:
             await self._may_announce.wait()
 
     def _note_announced(self, announcement: Announcement) -> None:
-        draft, metrics = announcement.draft, self._metrics
+        draft = announcement.draft
+        metrics = self._metrics
         self._snapshots.on_announced(announcement)
         self._vitals.progress("on the ledger", _PROGRESS_WITHIN_S)
         metrics.batches.inc()

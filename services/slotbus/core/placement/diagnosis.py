@@ -1,11 +1,10 @@
 """One slot on one node, or why not. The cause is found by asking the matcher "what if"."""
 
-import copy
 from typing import Literal, NamedTuple
 
 from slotbus.core.placement.cards import room_on
 from slotbus.core.placement.matcher import Obstacle, available, match
-from slotbus.core.state.machine import Card, Machine
+from slotbus.core.state.machine import Card, Machine, with_cards
 from slotbus.core.state.node import Node
 from slotbus.core.state.slots import Slot
 from slotbus.core.state.terms import Shape
@@ -25,7 +24,7 @@ class Miss(NamedTuple):
     short: float  # the part of the amount that is missing, 0 to 1; above 1 if waiting cannot help
 
 
-def fit(node: Node, shape: Shape, settings: PoolSettings) -> Slot | Miss:
+def diagnose(node: Node, shape: Shape, settings: PoolSettings) -> Slot | Miss:
     """One slot of `shape` on `node` as it is booked now, whether or not the node is open."""
     machine = node.machine
     if machine is None:
@@ -37,14 +36,13 @@ def fit(node: Node, shape: Shape, settings: PoolSettings) -> Slot | Miss:
         return Miss("constraint", obstacle.resource, f"does not meet {obstacle.resource}", 3.0)
     if obstacle.kind == "filtered":
         return Miss("filtered", GPU, "is kept for GPU work (filter_gpu_resources)", 3.0)
-    mended = _mended(machine)
-    empty = Node(node.name)
-    empty.machine = _unreserved(mended)
-    if isinstance(at_best := match(empty, shape, settings), Obstacle):
+    healthy = mended(machine)
+    unreserved = _unreserved(healthy)
+    if isinstance(at_best := match(Node(node.name, unreserved), shape, settings), Obstacle):
         return _miss("too_small", at_best, "in all", 1.0)
-    if (mended is not machine or node.excluded) and _fits_as(node, mended, shape, settings):
+    if (healthy is not machine or node.excluded) and _fits_as(node, healthy, shape, settings):
         return _miss("unhealthy", obstacle, f"usable ({_ailments(node, machine)})")
-    if empty.machine is not mended and _fits_as(node, empty.machine, shape, settings):
+    if unreserved is not healthy and _fits_as(node, unreserved, shape, settings):
         others = [*machine.reserved, *(pool.role for pool in machine.pools)]
         roles = ", ".join(sorted({role for role in others if role and role != shape.role}))
         return _miss("reserved", obstacle, f"free outside what is reserved for {roles}")
@@ -55,9 +53,7 @@ def fit(node: Node, shape: Shape, settings: PoolSettings) -> Slot | Miss:
 
 def at_its_best(node: Node) -> Node:
     """A copy of the node that is empty and healthy, and keeps nothing for a role."""
-    twin = Node(node.name)
-    twin.machine = node.machine and _unreserved(_mended(node.machine))
-    return twin
+    return Node(node.name, node.machine and _unreserved(mended(node.machine)))
 
 
 def _miss(cause: Cause, obstacle: Obstacle, state: str, beyond: float = 0.0) -> Miss:
@@ -94,35 +90,33 @@ def _free_in_all(node: Node, machine: Machine, shape: Shape, obstacle: Obstacle)
 
 
 def _fits_as(node: Node, machine: Machine, shape: Shape, settings: PoolSettings) -> bool:
-    twin = copy.copy(node)
-    twin.machine, twin.excluded = machine, frozenset()
-    return isinstance(match(twin, shape, settings), Slot)
+    copy = node.copy()
+    copy.machine = machine
+    copy.excluded = frozenset()
+    return isinstance(match(copy, shape, settings), Slot)
 
 
 def _is_ailing(card: Card) -> bool:
     return card.state != "unavailable" and (card.state != "ok" or card.has_outsiders)
 
 
-def _mended(machine: Machine) -> Machine:
+def mended(machine: Machine) -> Machine:
     """The machine with every card well. The total may have left out those that are not."""
-    if not any(_is_ailing(card) for cards in machine.cards.values() for card in cards):
+    if not any(map(_is_ailing, machine.by_id.values())):
         return machine
-    cards = {
-        resource: tuple(
-            card._replace(state="ok", outside_memory=0, outside_unmeasured=False)
-            if _is_ailing(card)
-            else card
-            for card in found
-        )
-        for resource, found in machine.cards.items()
-    }
+    cards = [
+        card._replace(state="ok", outside_memory=0, outside_unmeasured=False)
+        if _is_ailing(card)
+        else card
+        for card in machine.by_id.values()
+    ]
+    healthy = with_cards(machine, cards)
     total = dict(machine.total.units)
     for resource, found in machine.cards.items():
         well = sum(card.state == "ok" for card in found)
         if found[0].capacity is None and total.get(resource, 0) == well * UNIT:
-            total[resource] = sum(card.state == "ok" for card in cards[resource]) * UNIT
-    metered = tuple(c for found in cards.values() for c in found if c.capacity is not None)
-    return machine._replace(total=ResourceProfile.from_units(total), cards=cards, metered=metered)
+            total[resource] = sum(card.state == "ok" for card in healthy.cards[resource]) * UNIT
+    return healthy._replace(total=ResourceProfile.from_units(total))
 
 
 def _unreserved(machine: Machine) -> Machine:
