@@ -60,7 +60,7 @@ class LeaderState:
         self._read_until = -math.inf
         self._may_expire = False
         self._activities = RoundRobin(
-            self.core.budget, self._handle_input, self._settle, self._expire
+            self.core.budget, self._handle_input, self._settle, self._handle_input, self._expire
         )
 
         owed = [batch["decisions"] for batch in follower.unannounced]

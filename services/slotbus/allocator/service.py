@@ -30,10 +30,11 @@ from slotbus.runtime.vitals import Vitals
 
 _NEEDED = [name for name in SPECS if name not in (topics.HEARTBEATS, topics.TABLE_CHANGELOG)]
 _PROGRESS_WITHIN_S = 15.0
-_REPORT_FAULTS_EVERY_S = 0.25
-# The state is a million long-lived objects with no cycles, and a full pass stops all grants.
+# The state is a million long-lived objects with no cycles. A full pass would stop all grants for
+# seconds, and a pass over the middle generation takes as long as it is large.
 _GC_WHILE_LOADING = (2_000_000, 20, 500)
-_GC_WHILE_SERVING = (20_000, 20, 500)
+_GC_WHILE_SERVING = (10_000, 3, 10_000)
+_REPORT_FAULTS_EVERY_S = 0.25
 
 log = get_logger()
 

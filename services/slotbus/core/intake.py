@@ -45,7 +45,7 @@ class Intake:
             )
             answer = replies.explained(message.request_id, outcome)
         else:
-            answer = self._new(message, scheduler, most_work if is_settled else None)
+            answer = self._new(message, scheduler, most_work if is_settled else 0)
         # A decision has told the request's own partition already.
         is_told = len(answers) > told and answers[-1][1] is answer
         if not is_told or answers[-1][0] != message.reply_partition:
@@ -79,14 +79,14 @@ class Intake:
             return self._applier.end(found, "released")
         return self._applier.close(found, "ended", "withdrawn", "")
 
-    def _new(self, request: Request, scheduler: Scheduler, most_work: float | None) -> Outgoing:
+    def _new(self, request: Request, scheduler: Scheduler, most_work: float) -> Outgoing:
         request_id = request.request_id
         terms = terms_of(request)
         wall = self._applier.clock.wall
         secret = None if request.secret is None else hash_secret(request_id, request.secret)
         asked = Waiting(request_id, terms, secret, request.reply_partition, wall, request.lapse_s)
         scheduler.observe(terms)
-        outcome = None if most_work is None else scheduler.offer(terms, wall, most_work)
+        outcome = scheduler.offer(terms, wall, most_work)
         if outcome is None:
             outcome = _SEARCHING
         elif not isinstance(outcome, Explanation):

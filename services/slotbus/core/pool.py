@@ -82,20 +82,15 @@ class Core:
         `decided` means that an earlier leader acted on it, and only its answer may be owed.
         """
         budget = self.budget
-        began = budget.spent
         is_settled = True
         if isinstance(message, Request) and self._intake.needs_search(message, decided=decided):
             if not self._catch_up():
                 return False
-            began = budget.spent
             is_settled = not self.state.queue or self._dispatch_first()
-            self._credit -= budget.spent - began
             if not is_settled and self._credit > 0:
                 return False
-            began = budget.spent
-        most_work = min(max(self._credit, 0) + _CREDIT_PER_INPUT, _MOST_WORK_AT_ONCE)
-        if budget.limit == math.inf:
-            most_work = 2**62
+        began = budget.spent
+        most_work = min(self._credit, _MOST_WORK_AT_ONCE) if budget.limit < math.inf else math.inf
         self._input_began_at = self.state.seq
         try:
             self._intake.handle(message, self.scheduler, most_work, decided, is_settled)
@@ -106,9 +101,8 @@ class Core:
             self._on_scheduling_fault(_SCHEDULING, error)
             return self.on_message(message, decided=decided)
         self._input_began_at = None
-        self._credit = min(
-            max(self._credit - (budget.spent - began), 0) + _CREDIT_PER_INPUT, _MOST_CREDIT
-        )
+        self._credit += _CREDIT_PER_INPUT - (budget.spent - began)
+        self._credit = min(max(self._credit, -_MOST_WORK_AT_ONCE), _MOST_CREDIT)
         return True
 
     def on_command(self, command: Command) -> bool:
@@ -236,14 +230,16 @@ class Core:
         """Start what waits and may start, within the credit. True once nothing more can."""
         budget = self.budget
         turn_limit = budget.limit
+        began = budget.spent
         if turn_limit < math.inf:
-            budget.limit = min(turn_limit, budget.spent + self._credit)
+            budget.limit = min(turn_limit, began + self._credit)
         try:
-            while self._dispatch():
-                if budget.is_spent:
-                    return False
-            return True
+            while not budget.is_spent:
+                if not self._dispatch():
+                    return True
+            return False
         finally:
+            self._credit -= budget.spent - began
             budget.limit = turn_limit
 
     def _schedule(self, activity: str, step: Callable[[float], Placement | Preempt | bool]) -> bool:

@@ -49,7 +49,7 @@ class AttributeIndex:
         else:
             for (values, _), entry in list(self._entries.items()):
                 verdicts[entry] = constraint.holds(values)
-                if budget.charge(5 + len(values)):
+                if budget.charge(3 + 12 * len(values)):
                     yield
         if constraint.relation != "=":
             verdicts[[entry for entry in self._by_cards if entry < len(verdicts)]] = True

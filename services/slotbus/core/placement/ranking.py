@@ -15,7 +15,7 @@ Entry = tuple[float, int, int, int, Vacancy]
 # Below any policy's cost, so that a role uses up what is kept for it before it takes from all.
 _OWN_RESERVATION = -1e9
 # What a policy works out once for each kind of machine, such as which requests it admits.
-_PRICING_A_KIND = 150
+_PRICING_A_KIND = 40
 _LONGEST_STEP = 12_000
 
 

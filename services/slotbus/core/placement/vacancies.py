@@ -108,11 +108,11 @@ class Kind:
         # Default slots differ within a kind.
         if not (shape.constraints or is_filtered) or shape.profile is ResourceProfile.UNKNOWN:
             return None
-        key = (shape.constraints, is_filtered, bool(shape.gpu_memory), *shape.asked)
+        known = [c for c in shape.constraints if is_known_to_kinds(c.name, self._told_apart)]
+        key = (*known, is_filtered, bool(shape.gpu_memory), *shape.asked)
         if key not in self._exclusions:
             if len(self._exclusions) >= _MOST_EXCLUSIONS:
                 self._exclusions.clear()
-            known = (c for c in shape.constraints if is_known_to_kinds(c.name, self._told_apart))
             shape = dataclasses.replace(shape, node=None, constraints=tuple(known))
             found = screen("", self.machine, shape, shape.asked, settings)
             self._exclusions[key] = found.kind if isinstance(found, Obstacle) else None

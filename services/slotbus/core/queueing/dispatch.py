@@ -28,6 +28,8 @@ from slotbus.resources import GPU
 
 _PATIENCE = 200_000
 _SHORT_SEARCH = 3000
+# While classes wait to be tried in order, searches aside get this few of their turns.
+_ONE_TURN_IN = 4
 
 
 class Placement(NamedTuple):
@@ -52,6 +54,7 @@ class Dispatch:
         self._rested_at = 0  # the node index's stamp
         self._freed_at = 0
         self._kinds_seen = 0
+        self._steps_aside = 0
         self._kept_for: tuple[object, ...] = ()
         self._is_resting = False
 
@@ -93,7 +96,8 @@ class Dispatch:
         classes = self._classes
         budget = self._context.budget
         rows = np.flatnonzero(classes.flags[columns.SLOW])
-        if not len(rows):
+        self._steps_aside += 1
+        if not len(rows) or (self._steps_aside % _ONE_TURN_IN and not self._is_resting):
             return False
         efforts = classes.numbers[columns.EFFORT][rows]
         effort = int(efforts.min())

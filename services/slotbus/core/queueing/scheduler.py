@@ -7,7 +7,7 @@ Its indexes follow the state's `changes`, so there is one scheduler for a state 
 import math
 from collections import OrderedDict
 
-from slotbus.core.budget import Budget, Search, SearchError, Task
+from slotbus.core.budget import Budget, Search, SearchError, T, Task
 from slotbus.core.faults import Faults
 from slotbus.core.placement import node_index
 from slotbus.core.queueing import class_index
@@ -76,8 +76,7 @@ class Scheduler:
 
         Nothing that waits may be able to start, or this one would pass it.
         """
-        task = Task(self._decide(Applicant(terms, wall)))
-        return task.result if task.advance(self._budget, self._budget.spent + most_work) else None
+        return self._run(self._decide(Applicant(terms, wall)), None, self._budget.spent + most_work)
 
     def explain(
         self, terms: Terms, wall: float, request_id: str | None = None, most_work: float = math.inf
@@ -85,14 +84,11 @@ class Scheduler:
         """What `offer` would say, with more advice. With an id, what holds for that request."""
         applicant = Applicant(terms, wall, request_id)
         limit = self._budget.spent + most_work
-        task = Task(self._decide(applicant), request_id)
-        if not task.advance(self._budget, limit):
-            return None
-        outcome = task.result
-        if isinstance(outcome, Explanation) and outcome.reason not in ("impossible", "over_quota"):
-            prospect = Task(self._prospect(applicant), request_id)
-            if prospect.advance(self._budget, limit) and prospect.result:
-                return outcome.model_copy(update={"advice": [prospect.result, *outcome.advice]})
+        outcome = self._run(self._decide(applicant), request_id, limit)
+        if not isinstance(outcome, Explanation) or outcome.reason in ("impossible", "over_quota"):
+            return outcome
+        if prospect := self._run(self._prospect(applicant), request_id, limit):
+            return outcome.model_copy(update={"advice": [prospect, *outcome.advice]})
         return outcome
 
     def recover_nominations(self, wall: float) -> None:
@@ -100,7 +96,7 @@ class Scheduler:
         nominations = self._admission.nominations
         while self.catch_up() and nominations.unplaced:
             if waiting := self._state.queue.get(nominations.unplaced.popitem()[0]):
-                Task(nominations.recover(waiting, wall), waiting.id).advance(self._budget)
+                self._run(nominations.recover(waiting, wall), waiting.id, math.inf)
         nominations.due.clear()
 
     def is_current(self, start: Placement) -> bool:
@@ -176,6 +172,11 @@ class Scheduler:
             self._budget.charge(10)
             self._admission.holders.note(tenant)
         self.preemption.note_tenant(tenant)
+
+    def _run(self, search: Search[T], request_id: str | None, limit: float) -> T | None:
+        task = Task(search, request_id)
+        is_done = self._budget.spent < limit and task.advance(self._budget, limit)
+        return task.result if is_done else None
 
     def _decide(self, applicant: Applicant) -> Search[Slots | Explanation]:
         outcome = yield from self._admission.admit(applicant)
