@@ -1,19 +1,27 @@
-"""The real Replica, Core and snapshots, driven the way that slotbus.allocator.service does it."""
+"""The real Replica, Core and snapshots, driven the way that slotbus.allocator.service does it.
+
+The work that the core counts takes simulated time, during which the allocator does nothing else.
+"""
 
 import functools
 
 from slotbus.allocator.leader_state import INPUTS
-from slotbus.allocator.replica import DeposedError, Replica, ReplicaConfig
+from slotbus.allocator.replica import KEEP_ALIVE_S, PATIENCE_S, DeposedError, Replica, ReplicaConfig
 from slotbus.bus import OffsetGoneError
+from slotbus.core.faults import Faults, TornStateError
 from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger import store
 from slotbus.ledger.snapshot import oldest_to_keep
 from slotbus.ledger.table_feed import table_event
 from slotbus.messages import pack, topics
+from tests.simulation.bugs import InjectedError, reraise_unless_injected
 from tests.simulation.log import InstantBus
-from tests.simulation.world import SimulatedProcess, Wakeup
+from tests.simulation.world import BrokenError, SimulatedProcess, Wakeup
 
 _TICK_S = 0.33
+# A turn this long can outlast a standby's patience with no help from any other fault.
+_LONG_TURN_S = min(PATIENCE_S) - KEEP_ALIVE_S
+_BETWEEN_TURNS_S = 0.001
 
 # Several allocators read each row, and rows are immutable.
 _table_event = functools.lru_cache(maxsize=256)(table_event)
@@ -22,10 +30,18 @@ _table_event = functools.lru_cache(maxsize=256)(table_event)
 class SimulatedAllocator(SimulatedProcess):
     """An allocator from loading its state to dropping it. Its host then starts another."""
 
-    fatal = (DeposedError, OffsetGoneError)
+    fatal = (DeposedError, OffsetGoneError, TornStateError, InjectedError)
 
-    def __init__(self, host, pool):
+    def __init__(self, host, pool, earlier=None):
+        """`earlier` is the one that dropped its state in the same process."""
         super().__init__(pool.world, host.name)
+        if earlier:
+            self.keep_clock_of(earlier)
+        self._faults = earlier._faults if earlier else _CheckedFaults()
+        self._work_s = pool.work_s
+        self._charged = 0
+        self._longest_turn_s = 0.0
+        self._may_decide = Wakeup(self.world)
         self._host = host
         self._log = pool.log
         self._truth = pool.truth
@@ -40,8 +56,13 @@ class SimulatedAllocator(SimulatedProcess):
 
     def on_fatal(self, error):
         self.say("begins again", repr(error))
+        if isinstance(error, InjectedError):
+            raise BrokenError(f"an error about {error} ended an allocator") from error
+        if isinstance(error, DeposedError) and self._longest_turn_s > _LONG_TURN_S:
+            raise BrokenError(f"a leader was deposed after a turn of {self._longest_turn_s:.1f} s")
         self._truth.seen["deposed"] += isinstance(error, DeposedError)
-        self._host.restart()
+        self._truth.seen["reload after an error"] += isinstance(error, TornStateError)
+        self._host.restart(self)
 
     def resign(self):
         if self.replica and (raw := self.replica.resignation()):
@@ -54,7 +75,9 @@ class SimulatedAllocator(SimulatedProcess):
         follower = InstantBus.finish(store.restore(InstantBus(log), PoolState()))
         self._truth.seen["start from a snapshot"] += follower.chain.tip.id is not None
         name = f"{self.name}:{world.new_id()}"
-        config = ReplicaConfig(name, log.partition_counts, world.new_id, world.random.uniform)
+        config = ReplicaConfig(
+            name, log.partition_counts, world.new_id, world.random.uniform, faults=self._faults
+        )
         self.replica = Replica(follower, config, self.now)
         yield from self._catch_up()
         for partition in log.of(topics.SLOT_TABLE):
@@ -66,11 +89,11 @@ class SimulatedAllocator(SimulatedProcess):
         for topic in INPUTS:
             on_inputs = functools.partial(self._on_inputs, topic)
             self.spawn(log.follow(self, log.of(topic)[0], self.leader.handled[topic], on_inputs))
-        for task in (self._check_input_ends(), self._write(), self._announce()):
+        for task in (self._decide(), self._check_input_ends(), self._write(), self._announce()):
             self.spawn(task)
         while True:
-            self._decide()
             yield _TICK_S
+            self._may_decide.notify()
 
     def _stand_by(self):
         replica = self.replica
@@ -101,12 +124,11 @@ class SimulatedAllocator(SimulatedProcess):
     def _on_rows(self, records):
         for record in records:
             self.replica.on_table(_table_event(record.key, record.value))
-        if self.leader:
-            self._decide()
+        self._may_decide.notify()
 
     def _on_inputs(self, topic, records):
         self.leader.on_inputs(topic, records)
-        self._decide()
+        self._may_decide.notify()
 
     def _check_input_ends(self):
         inputs = [self._log.of(topic)[0] for topic in INPUTS]
@@ -118,15 +140,32 @@ class SimulatedAllocator(SimulatedProcess):
             self.leader.on_input_ends(ends, asked_at)
 
     def _decide(self):
-        while self.replica.work(self.now):
-            pass
-        self._may_write.notify()
+        while True:
+            has_more = self.replica.work(self.now)
+            turn_s = self._charge_for_work()
+            self._may_write.notify()
+            if has_more:
+                self._truth.seen["turn cut short"] += 1
+                yield turn_s + _BETWEEN_TURNS_S
+            else:
+                yield self._may_decide
+
+    def _charge_for_work(self):
+        spent = self.leader.core.budget.spent
+        seconds = (spent - self._charged) * self._work_s
+        self._charged = spent
+        self.busy_until = max(self.busy_until, self.world.now) + seconds
+        self._longest_turn_s = max(self._longest_turn_s, seconds)
+        return seconds
 
     def _write(self):
         replica = self.replica
         while True:
             replica.wants_snapshot |= self.world.chance(self._host.snapshot_rate)
             while raw := replica.next_write(self.now):
+                self._charge_for_work()
+                if self.leader.inputs:
+                    self._may_decide.notify()  # it may have stopped for want of room
                 if snapshot := replica.in_flight.snapshot:
                     self._truth.note_live_state(snapshot.id, replica.state)
                 yield from self._append(raw)
@@ -176,6 +215,13 @@ class AllocatorHost:
         self.snapshot_rate = snapshot_rate
         self.process = SimulatedAllocator(self, pool)
 
-    def restart(self):
+    def restart(self, earlier=None):
         self.process.is_alive = False
-        self.process = SimulatedAllocator(self, self._pool)
+        self.process = SimulatedAllocator(self, self._pool, earlier)
+
+
+class _CheckedFaults(Faults):
+    def note(self, activity, subject, error):
+        if not isinstance(error, TornStateError):  # that is a subject found in quarantine
+            reraise_unless_injected(error)
+        super().note(activity, subject, error)

@@ -1,10 +1,12 @@
 """What goes wrong. Each fault is a program that ends by putting right what it broke."""
 
 from slotbus.messages import topics
+from tests.simulation import bugs
 from tests.simulation.log import COMPACTED
 from tests.simulation.tables import SimulatedTable
 
 _SESSION_TIMEOUT_S = 4.0
+_FLOOD = 40
 
 
 def _a_while(pool):
@@ -198,6 +200,32 @@ def operate(pool):
     yield 0
 
 
+def flood_requests(pool):
+    """More at once than the allocator could decide within a standby's patience."""
+    pool.users.begin(pool.users.flood(_FLOOD))
+    yield 0
+
+
+def fail_on_a_request(pool):
+    site = pool.random.choice(bugs.REQUEST_SITES)
+    if bugs.SUBJECT not in pool.bugs.subjects:
+        pool.users.begin(pool.users.client(bugs.SUBJECT, pool.random.random()))
+    pool.bugs.plant(site, bugs.SUBJECT)
+    yield pool.random.uniform(2, 12)
+    pool.bugs.mend(site, bugs.SUBJECT)
+
+
+def fail_on_a_node(pool):
+    site = pool.random.choice(bugs.NODE_SITES)
+    machine = yield from _a_busy_machine(pool)
+    name = machine.name
+    pool.bugs.plant(site, name)
+    yield _a_while(pool)
+    pool.bugs.mend(site, name)
+    # A real bug would stay until the machine reported something else.
+    machine.start_reporter()
+
+
 def drain_and_relent(pool):
     node = _a_machine(pool).name
     pool.users.begin(pool.users.command("drain", node=node, grace_s=2.0))
@@ -209,6 +237,7 @@ FAULTS = (
     *(crash_allocator, pause_allocator, operate) * 3,
     *(cut_off, kafka_outage, rename_machine, clone_machine) * 2,
     *(crash_table, pause_table, compact, skew_broker_clock),
-    *(drain_and_relent, resend_old_node_messages),
+    *(drain_and_relent, resend_old_node_messages, flood_requests),
+    *(fail_on_a_request, fail_on_a_node) * 2,
     *(crash_reporter, pause_reporter, lose_state_folder, reboot, forget_silent_machine),
 )

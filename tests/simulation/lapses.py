@@ -4,11 +4,12 @@ import math
 from collections import deque
 
 from slotbus.allocator.replica import GAP_S
-from slotbus.messages import unpack
+from slotbus.messages import topics, unpack
 from tests.simulation.world import BrokenError, SimulatedProcess
 
 # A leader may go this long without reading to the end of `requests` before the ledger shows a gap.
 OVERDUE_S = 10.0
+_BACKLOG = 10  # unread requests
 
 
 class LapseTruth:
@@ -22,7 +23,8 @@ class LapseTruth:
         self._granted = set()
         self._leader = None
         self._batch_times = deque([0.0], maxlen=2)
-        self._restarted_at = 0.0
+        self._requests_end = 0
+        self._held_up_at = 0.0  # by a restart of the timers, or by a backlog
 
     def note_death(self, request_id):
         self._dead.add(request_id)
@@ -33,6 +35,7 @@ class LapseTruth:
         self._check_promise(request_id)
 
     def on_request(self, record):
+        self._requests_end = record.offset + 1
         self._heard_at[unpack(record.value)["request_id"]] = self._world.now
 
     def on_batch(self, batch):
@@ -41,14 +44,16 @@ class LapseTruth:
             self._on_decision(decision)
         # The leader measures a gap between acknowledgements, which lie between the appends.
         if batch["leader"] != self._leader or now - self._batch_times[0] > GAP_S * 0.95:
-            self._restarted_at = now
+            self._held_up_at = now
             for request_id in self._granted:
                 del self._may_lapse[request_id]  # a restart gives a lease its whole TTL
             self._granted.clear()
+        if self._requests_end - batch["offsets"].get(topics.REQUESTS, 0) > _BACKLOG:
+            self._held_up_at = now
         self._leader = batch["leader"]
         self._batch_times.append(now)
         for request_id in sorted(self._dead & self._may_lapse.keys()):
-            since = max(self._heard_at[request_id], self._restarted_at)
+            since = max(self._heard_at[request_id], self._held_up_at)
             if now > since + self._may_lapse[request_id] + OVERDUE_S:
                 what = "holds its cards" if request_id in self._granted else "waits"
                 raise BrokenError(f"{request_id} still {what} long after its sender died")

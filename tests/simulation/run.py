@@ -1,5 +1,6 @@
 """One seed: a pool runs under faults, must recover once they stop, and is then audited."""
 
+import contextlib
 from collections import Counter
 from typing import NamedTuple
 from unittest.mock import patch
@@ -7,12 +8,17 @@ from unittest.mock import patch
 from slotbus.allocator import drafts
 from slotbus.allocator.node_messages import are_attachments_behind, is_assignment_behind
 from slotbus.audit import Evidence, Slack, Span, check
+from slotbus.core import budget
+from slotbus.core import faults as core_faults
+from slotbus.core import pool as core_pool
+from slotbus.core.placement import placer
 from slotbus.ledger import snapshot
 from slotbus.ledger.table_feed import table_event
 from slotbus.messages import NodeRow, topics
 from slotbus.messages.limits import BATCH_BYTES
 from slotbus.resources import ResourceProfile
 from tests.simulation.allocators import AllocatorHost
+from tests.simulation.bugs import Bugs
 from tests.simulation.faults import FAULTS
 from tests.simulation.log import SimulatedLog
 from tests.simulation.machines import Hardware, SimulatedMachine
@@ -27,6 +33,15 @@ CLIENTS = 9
 _CALM_WITHIN_S = 200.0
 _SETTLED_WITHIN_S = 20.0
 _LONGEST_JOB_S = 15.0
+_QUARANTINE_S = 5.0
+_SLOWDOWNS = (1, 50, 200)
+_BUDGETS = (
+    (budget, "TURN"),
+    (placer, "_LEARNING"),  # one step that takes most of a turn, whatever the pool's size
+    (core_pool, "_MOST_CREDIT"),
+    (core_pool, "_CREDIT_PER_INPUT"),
+    (core_pool, "_MOST_WORK_AT_ONCE"),
+)
 
 
 class SeedResult(NamedTuple):
@@ -37,7 +52,7 @@ class SeedResult(NamedTuple):
 
 
 class SimulatedPool:
-    def __init__(self, seed, trace, faults):
+    def __init__(self, seed, trace, faults, patches):
         self.world = World(seed, trace)
         self.random = self.world.random
         choice = self.random.choice
@@ -46,6 +61,8 @@ class SimulatedPool:
         self.truth = Truth(self)
         self.log.observers[topics.LEDGER] = self.truth.on_ledger
         self.log.observers[topics.REQUESTS] = self.truth.lapses.on_request
+        self.bugs = Bugs(patches, self.truth.seen)
+        self._scale_down(patches)
         self.most_skew_s = choice((0.3, 0.3, 3, 40))
         self.machines = [
             SimulatedMachine(self, f"n{number}", hardware)
@@ -65,6 +82,21 @@ class SimulatedPool:
     def machine_called(self, name):
         """The one that has or had this name. A clone runs no jobs, so it is left out."""
         return next(machine for machine in self.machines if name in machine.names)
+
+    def _scale_down(self, patches):
+        """With the real limits, a pool this small would never reach one."""
+        size = self.random.choice((1, 400, BATCH_BYTES, BATCH_BYTES))
+        limits = [
+            (drafts, "BATCH_BYTES", size),
+            (snapshot, "SLICE_BYTES", size),
+            (core_faults, "_QUARANTINE_S", _QUARANTINE_S),
+        ]
+        # A slower allocator with smaller budgets is like a real one in a far larger pool.
+        slowdown = self.random.choice(_SLOWDOWNS)
+        self.work_s = slowdown * 1e-6  # for one unit of work
+        limits += [(owner, name, getattr(owner, name) / slowdown) for owner, name in _BUDGETS]
+        for owner, name, value in limits:
+            patches.enter_context(patch.object(owner, name, value))
 
     def _choose_hardware(self):
         """Two machines that together can serve any request, and perhaps an odd third."""
@@ -203,17 +235,16 @@ class SimulatedPool:
         report = check(Evidence(spans, self.log.ledger.end, self.users.observed, slack))
         if report.violations:
             raise BrokenError(f"the audit found {report.violations[0]}")
-        if report.unchecked and not trimmed:
-            raise BrokenError(f"the audit could not check {dict(report.unchecked)}")
+        unchecked = [gap for gap in report.unchecked if gap[0] != "requests that met a bug"]
+        if unchecked and not trimmed:
+            raise BrokenError(f"the audit could not check {unchecked}")
         self.truth.seen["takeover"] = report.checked["takeovers"]
 
 
 def run_seed(seed, trace=None, faults=()):
     """Raises BrokenError, or whatever the pool's own code raised. `faults` replace the seed's."""
-    pool = SimulatedPool(seed, trace, faults)
-    # With real sizes, a pool this small would never split a batch or a snapshot.
-    size = pool.random.choice((1, 400, BATCH_BYTES, BATCH_BYTES))
-    with patch.object(drafts, "BATCH_BYTES", size), patch.object(snapshot, "SLICE_BYTES", size):
+    with contextlib.ExitStack() as patches:
+        pool = SimulatedPool(seed, trace, faults, patches)
         pool.world.run(pool.script())
     if pool.log.ledger.start and seed % 4 == 0:
         pool.audit(trimmed=True)

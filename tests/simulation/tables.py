@@ -6,6 +6,7 @@ from slotbus.messages import topics
 from slotbus.messages.nodes import NODE_TIMEOUT_S, progress_key
 from slotbus.messages.table import TICK_KEY
 from slotbus.table.partition import PartitionTable
+from tests.simulation.bugs import reraise_unless_injected
 from tests.simulation.world import SimulatedProcess, Wakeup
 
 # Twice the real interval, and Progress is still written at each one.
@@ -64,7 +65,7 @@ class SimulatedTable(SimulatedProcess):
             self._read_to[topic, table.partition] = record.offset + 1
         output = table.take_output()
         for _, error in output.failures:
-            raise error
+            reraise_unless_injected(error)
         for target, pairs in (
             (topics.SLOT_TABLE, output.published),
             (topics.TABLE_CHANGELOG, output.saved),

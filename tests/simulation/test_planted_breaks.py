@@ -6,6 +6,7 @@ import re
 import pytest
 
 from slotbus.allocator.replica import Replica
+from slotbus.core import budget
 from slotbus.core.applier import Applier
 from slotbus.core.pool import Core
 from slotbus.core.reconcile import Reconciler
@@ -134,6 +135,34 @@ def ignore_copies_of_a_waiting_request(monkeypatch):
     around(monkeypatch, Applier, "hear_from", hear_from)
 
 
+def set_no_limit_on_a_turn(monkeypatch):
+    monkeypatch.setattr(budget, "TURN", 10**12)
+
+
+def catch_no_errors(monkeypatch):
+    def on_fault(core, activity, subject, error, *, is_torn):
+        raise error
+
+    monkeypatch.setattr(Core, "on_fault", on_fault)
+
+
+def go_on_with_a_half_changed_state(monkeypatch):
+    def on_fault(real, core, activity, subject, error, *, is_torn):
+        core.applier.is_torn = False
+        core.applier.decisions.clear()
+        real(core, activity, subject, error, is_torn=False)
+
+    around(monkeypatch, Core, "on_fault", on_fault)
+
+
+def reject_the_whole_queue_for_one_error(monkeypatch):
+    def reject(real, core, _):
+        for request_id in list(core.state.queue.ids()):
+            real(core, request_id)
+
+    around(monkeypatch, Core, "_reject", reject)
+
+
 # The break, its symptom, and the only fault to inject if it takes a certain one.
 BREAKS = [
     (believe_any_acknowledgement, "no committed batch does", None),
@@ -151,6 +180,10 @@ BREAKS = [
     (look_for_no_jobs_after_losing_the_state, "as exited, and all", faults.lose_state_folder),
     (stop_the_lapse_at_the_grant, "holds its cards long after its sender died", faults.compact),
     (ignore_copies_of_a_waiting_request, "lapsed within lapse_s of an answered copy", None),
+    (set_no_limit_on_a_turn, "deposed after a turn of", faults.flood_requests),
+    (catch_no_errors, "an error about subject ended an allocator", faults.fail_on_a_request),
+    (go_on_with_a_half_changed_state, "the replayed state has", faults.fail_on_a_request),
+    (reject_the_whole_queue_for_one_error, "a bug that was not about it", faults.fail_on_a_request),
 ]
 
 

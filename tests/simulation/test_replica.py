@@ -31,8 +31,8 @@ class Ledger:
     def campaign(self, replica, sent_at, appended_at, heard_at):
         self.append(replica, replica.campaign(sent_at, (0, "")), appended_at, heard_at)
 
-    def take_over(self, bid_at):
-        self.campaign(replica := self.standby(), bid_at, bid_at, bid_at)
+    def take_over(self, at):
+        self.campaign(replica := self.standby(), at, at, at)
         return replica
 
     def append(self, replica, raw, at, heard_at=None):
@@ -58,14 +58,14 @@ def announce(replica):
 
 
 @pytest.mark.parametrize(
-    "slow_bids",
+    "slow_campaigns",
     [[(1, 1, 300)], [(1, 300, 300)], [(1, 1, 200), (200, 200, 300)]],
     ids=["the ack is late", "the write is late", "twice"],
 )
-def test_a_bid_that_takes_minutes_does_not_move_the_leaders_clock(slow_bids):
+def test_a_campaign_that_takes_minutes_does_not_move_the_leaders_clock(slow_campaigns):
     ledger = Ledger()
     replica = ledger.standby()
-    for times in [*slow_bids, (300, 300.1, 300.2)]:
+    for times in [*slow_campaigns, (300, 300.1, 300.2)]:
         assert replica.leader is None and replica.is_impatient(times[0])
         ledger.campaign(replica, *times)
     ask(replica, "job")
@@ -87,7 +87,7 @@ def test_answers_that_spill_into_a_later_batch_survive_a_crash(monkeypatch, batc
     monkeypatch.setattr(drafts, "BATCH_BYTES", 1)
     ledger = Ledger()
     names = ("a", "b", "c")
-    replica = ledger.take_over(bid_at=1)
+    replica = ledger.take_over(at=1)
     ask(replica, *names)
     for _ in names:
         ledger.run(replica, 1)
@@ -99,5 +99,5 @@ def test_answers_that_spill_into_a_later_batch_survive_a_crash(monkeypatch, batc
     told = set().union(*(announce(replica) for _ in range(batches_announced)))
     ledger.run(replica, 3.4)
 
-    told |= announce(ledger.take_over(bid_at=6))
+    told |= announce(ledger.take_over(at=6))
     assert told == {(name, "rejected") for name in names}

@@ -6,16 +6,19 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from tests.simulation.faults import FAULTS
+import pytest
+
+from tests.simulation import faults
 from tests.simulation.run import run_seed
 
 MUST_HAPPEN = {
-    *(fault.__name__ for fault in FAULTS),
+    *(fault.__name__ for fault in faults.FAULTS),
     *("lost write", "lost ack", "late write", "repeated write", "void batch", "deposed"),
     *("start from a snapshot", "gang", "signal to a job", "refuse"),
     *("released", "expired", "exited", "preempted", "revoked", "max_runtime", "forgotten"),
-    *("rename under a job", "heartbeat of a perfect clone", "job found with no record"),
-    *("dead sender", "lapsed", "lapsed while waiting", "reprieve"),
+    *("rename", "job found with no record"),
+    *("dead sender", "lapsed", "rejected as lapsed", "reprieve"),
+    *("error", "error halfway", "turn cut short", "queued as searching"),
 }
 
 
@@ -28,6 +31,19 @@ def test_the_quick_seeds_break_no_guarantee_and_meet_every_fault():
             error.add_note(f"Replay it with: python -m tests.simulation --seed {seed} --trace")
             raise
     assert MUST_HAPPEN - seen.keys() == set()
+
+
+@pytest.mark.parametrize(
+    ("event", "fault"),
+    [
+        ("heartbeat of a perfect clone", faults.clone_machine),
+        ("rename under a job", faults.rename_machine),
+        ("reload after an error", faults.fail_on_a_request),
+        ("rejected as internal", faults.fail_on_a_request),
+    ],
+)
+def test_a_rare_event_happens_and_breaks_no_guarantee(event, fault):
+    assert any(run_seed(seed, faults=[fault]).seen[event] for seed in range(100))
 
 
 def test_a_seed_replays_exactly_in_another_process_with_other_hashes():

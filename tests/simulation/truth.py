@@ -92,8 +92,10 @@ class Truth:
                 if machine_called(old) is not machine_called(new):
                     raise BrokenError(f"{old} was renamed {new}, which is another machine")
                 self.seen["rename under a job"] += bool(machine_called(new).running())
-            case {"op": "close", "reason": "lapsed"}:
-                self.seen["lapsed while waiting"] += 1
+            case {"op": "queue", "reason": "searching" as reason}:
+                self.seen[f"queued as {reason}"] += 1
+            case {"op": "close", "reason": "lapsed" | "internal" as reason}:
+                self.seen[f"rejected as {reason}"] += 1
             case {"op": "free", "applied": None}:
                 # The operator vouched that the machine is gone, and may have been wrong.
                 self._forgotten.add((decision["token"], decision["slot"]))

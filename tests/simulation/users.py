@@ -5,8 +5,10 @@ import math
 import msgpack
 
 from slotbus.audit.evidence import Observation
+from slotbus.core.replies import FAULTY
 from slotbus.messages import pack, topics
 from slotbus.messages.credentials import hash_secret
+from tests.simulation import bugs
 from tests.simulation.lapses import OVERDUE_S
 from tests.simulation.world import BrokenError, SimulatedProcess, Wakeup
 
@@ -42,7 +44,23 @@ class Users(SimulatedProcess):
         self.spawn(counted())
 
     def ask(self, message, topic=topics.REQUESTS):
-        """Sends it until it is answered."""
+        """Sends it until it is answered, and again later if the allocator failed on it."""
+        while _has_failed(message, answer := (yield from self._ask_once(message, topic))):
+            yield 1.0
+        return answer
+
+    def flood(self, count):
+        """Requests that would not wait. Those that are granted soon expire."""
+        stem = self.world.new_id()
+        common = {"v": 1, "type": "request", "wait_s": 0, "ttl_s": 1, "count": 2}
+        requests = [
+            common
+            | {"request_id": f"flood-{stem}-{n}", "profile": {"gpu": 1, "cpu": f"0.{n + 10}"}}
+            for n in range(count)
+        ]
+        yield from self._log.deliver(self, [(topics.REQUESTS, 0, None, pack(r)) for r in requests])
+
+    def _ask_once(self, message, topic):
         self._nonce += 1
         answers = []
         arrived = Wakeup(self.world)
@@ -123,6 +141,8 @@ class Users(SimulatedProcess):
             "preemptible": chance(0.4),
             "tenant": choice((None, "red", "blue")),
         }
+        if name == bugs.SUBJECT:
+            return request | {"profile": bugs.SUBJECT_PROFILE}
         if chance(0.25):
             request["count"] = 2
         elif request["profile"].get("gpu") == 1 and chance(0.3):
@@ -192,6 +212,8 @@ class Users(SimulatedProcess):
             name = answer["request_id"]
             kind = answer["type"]
             self.say("hears", answer)
+            if answer.get("detail") == FAULTY:
+                self._pool.bugs.check_victim(name)
             if kind in _STATES and answer["seq"] > self.states.get(name, {"seq": 0})["seq"]:
                 self.states[name] = answer
                 self.observed.append(Observation(f"the client of {name}", answer))
@@ -201,6 +223,14 @@ class Users(SimulatedProcess):
                 arrived.notify()
 
 
+def _has_failed(message, answer):
+    if answer["type"] != "error":
+        return False
+    # The next leader answers an input again, and finds no trace of a request that met a bug.
+    is_lost = message["type"] == "request" and answer["reason"] == "unknown_request"
+    return answer["detail"] == FAULTY or (is_lost and message["request_id"] == bugs.SUBJECT)
+
+
 def _is_turned_away(state):
-    """`Truth` checks whether a lapse was in order."""
-    return state["type"] == "rejected" and state["reason"] not in ("revoked", "lapsed")
+    """Whether a lapse or an internal error was in order is checked where it happens."""
+    return state["type"] == "rejected" and state["reason"] not in ("revoked", "lapsed", "internal")

@@ -55,6 +55,9 @@ class World:
             if process.is_paused:
                 process.resumed.waiting.append((process, task))
                 continue
+            if self.now < process.busy_until:
+                self.schedule(process.busy_until, process, task)
+                continue
             try:
                 wanted = next(task)
             except StopIteration:
@@ -81,6 +84,7 @@ class SimulatedProcess:
         self.is_alive = True
         self.is_paused = False
         self.is_cut_off = False
+        self.busy_until = 0.0  # none of its programs runs before this
         self.resumed = Wakeup(world)
         self._origin = world.random.uniform(-1e5, 1e5)
         self._rate = 1 + world.random.uniform(-self.MOST_DRIFT, self.MOST_DRIFT)
@@ -88,6 +92,10 @@ class SimulatedProcess:
     @property
     def now(self):
         return self._origin + self.world.now * self._rate
+
+    def keep_clock_of(self, other):
+        self._origin = other._origin
+        self._rate = other._rate
 
     def spawn(self, task):
         self.world.schedule(self.world.now, self, task)
