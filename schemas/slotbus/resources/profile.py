@@ -87,6 +87,14 @@ class ResourceProfile:
             raise ResourceError("the UNKNOWN profile has no values")
         return MappingProxyType(self._units)
 
+    def add_to(self, totals: dict[str, int], sign: int = 1) -> None:
+        """Add its units to running totals, or with -1 take them off. A zero total is dropped."""
+        for name, units in self._units.items():
+            if total := totals.get(name, 0) + sign * units:
+                totals[name] = total
+            else:
+                del totals[name]
+
     @property
     def cpu(self) -> Decimal:
         return from_units(self.units.get("cpu", 0))

@@ -1,4 +1,4 @@
-"""Appending one batch, and finding out whether it stands."""
+"""Appending one batch, and finding out whether it is committed."""
 
 import asyncio
 import contextlib

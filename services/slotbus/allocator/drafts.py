@@ -15,7 +15,7 @@ _MOST_ANSWERS = 10_000
 
 
 class Draft:
-    """One batch to be, and what may be announced once it stands."""
+    """One batch to be, and what may be announced once it is committed."""
 
     def __init__(self, handled: Offsets) -> None:
         self.decisions: list[bytes] = []

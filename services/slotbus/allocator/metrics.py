@@ -25,7 +25,7 @@ class Metrics:
         )
         self.takeovers = counter("allocator_takeovers", "Times that it took the lead")
         self.grants = counter("grants", "Leases granted")
-        self.batches = counter("ledger_batches", "Batches of its own that stood")
+        self.batches = counter("ledger_batches", "Batches of its own that were committed")
         self.snapshots = counter("snapshots", "Snapshots written and read back")
         self.dead_letters = counter("allocator_dead_letters", "Records that it could not read")
         self.lost_inputs = counter("lost_inputs", "Requests and commands deleted unread")

@@ -35,7 +35,7 @@ _LOSS_MARGIN = 10**9
 
 
 class DeposedError(Exception):
-    """Another leader's batch stands. This state holds decisions that never will, so drop it."""
+    """Another leader's batch is committed, so this state's newest decisions never will be."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class ReplicaConfig:
 class Write(NamedTuple):
     batch: Batch  # its header; the decisions are in `raw`
     raw: bytes
-    draft: Draft | None  # None for a bid
+    draft: Draft | None  # None for a campaign
     sent_at: float
     snapshot: Snapshot | None = None
     proves_loss: LedgerError | None = None
@@ -62,7 +62,7 @@ class Write(NamedTuple):
 
 
 class Announcement(NamedTuple):
-    """What to send, now that the batch `tip` stands."""
+    """What to send, now that the batch `tip` is committed."""
 
     tip: Tip
     ledger_bytes: int
@@ -142,7 +142,7 @@ class Replica:
     def work(self, now: float) -> bool:
         if self.leader is None or self._suspicion is not None:
             return False
-        # While nothing stands, holders cannot have been answered, so none may expire.
+        # While nothing commits, holders cannot have been answered, so none may expire.
         return self.leader.work(self.clock(now), may_expire=now - self._committed_at < GAP_S)
 
     def stalled(self, now: float) -> str | None:
@@ -185,13 +185,13 @@ class Replica:
         return self.in_flight.raw
 
     def resignation(self) -> bytes | None:
-        """A last batch that spares the standby its wait. It is void if one in flight stands."""
+        """A last batch that spares the standby its wait. It is void if one in flight commits."""
         if self.leader is None or self._suspicion is not None:
             return None
         return with_decisions({**self._header(self.chain.tip.offsets), "resigns": True}, [])
 
     def on_ack(self, offset: int, time_ms: int, now: float) -> bool:
-        """Whether the offset alone shows that the batch in flight stands."""
+        """Whether the offset alone shows that the batch in flight is committed."""
         expected = self.chain.next_offset
         if offset < expected:
             raise lost_ledger(f"a write landed at offset {offset}, and it had reached {expected}")
@@ -226,7 +226,7 @@ class Replica:
         self._set_clock(write, time_ms / 1000, now)
         if self.leader is None:
             if write.is_slow(now) and len(self._slow_campaigns) < _MOST_SLOW_CAMPAIGNS:
-                # It may have sat out a whole outage, so bid again for a better look at the clock.
+                # It may have sat out a whole outage, which says little of the clock. Try again.
                 self._slow_campaigns.append(write.batch["id"])
                 return
             self.leader = self._take_over(now)

@@ -165,7 +165,7 @@ class _Life:
     async def _catch_up(self, replica: Replica, ledger: Reader) -> None:
         bus = self._bus
         position = replica.chain.next_offset
-        # Fetched first: whatever these hold was announced after a batch stood.
+        # Fetched first: whatever these hold was announced after a batch was committed.
         announced = await bus.end_offsets(bus.partitions(topics.MATCHES)) if not position else {}
         ends = {store.LEDGER: await store.end_of(bus, store.LEDGER, position)}
         if ends[store.LEDGER] < position:

@@ -100,7 +100,7 @@ class Applier:
         verify(state, asked.terms.tenant, slots)
         for slot in slots:
             node = state.fleet.nodes[slot.node]
-            if node.machine is not None and node.machine.total != node.capacity:
+            if node.machine is not None and node.capacity != node.machine.total:
                 self.decide("capacity", node=node.name, total=amounts_of(node.machine.total))
         whose = (asked.id, asked.terms, asked.secret, asked.reply)
         lease = Lease(*whose, state.seq + 1, self.clock.wall, asked.at, slots)
@@ -111,7 +111,8 @@ class Applier:
         self.decisions.append(record)
         self.budget.spent += 2 * _work_of(lease)
         self._time_ttl(lease)
-        self._time_ending(lease)
+        if lease.terms.max_runtime_s is not None:
+            self._time_ending(lease)
         if asked.seq:
             self.waits.cancel(lease.id)
             # Its sender may have died just now, so the lapse runs on until the first renewal.

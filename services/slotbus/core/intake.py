@@ -1,6 +1,7 @@
 """Handling what clients send: request, renew and release."""
 
 import hmac
+from typing import NamedTuple
 
 from slotbus.core import replies
 from slotbus.core.applier import Applier
@@ -15,6 +16,12 @@ _SEARCHING = Explanation(
 )
 
 
+class SearchAllowance(NamedTuple):
+    scheduler: Scheduler
+    most_work: float
+    is_settled: bool  # nothing that waits can start; else a new request would pass it, so it waits
+
+
 class Intake:
     def __init__(self, applier: Applier) -> None:
         self._applier = applier
@@ -24,28 +31,24 @@ class Intake:
         return request.dry_run or not (decided or self._state.find(request.request_id))
 
     def handle(
-        self,
-        message: ClientMessage,
-        scheduler: Scheduler,
-        most_work: float,
-        decided: bool,
-        is_settled: bool,
+        self, message: ClientMessage, search: SearchAllowance | None, *, decided: bool
     ) -> None:
-        """Unless the queue `is_settled`, a new request joins it, so as to pass nobody."""
+        """`search` is for a request that `needs_search`."""
         answers = self._applier.answers
         told = len(answers)
-        self._applier.budget.charge(15)
-        if not isinstance(message, Request) or not self.needs_search(message, decided=decided):
+        self._applier.budget.spent += 15
+        if search is None or not isinstance(message, Request):
             answer = self._answer(message, decided)
         elif denial := self._denial(message):
             answer = denial
         elif message.dry_run:
-            outcome = scheduler.explain(
-                terms_of(message), self._applier.clock.wall, None, most_work
-            )
+            wall = self._applier.clock.wall
+            outcome = search.scheduler.explain(terms_of(message), wall, None, search.most_work)
             answer = replies.explained(message.request_id, outcome)
         else:
-            answer = self._new(message, scheduler, most_work if is_settled else 0)
+            answer = self._new(
+                message, search.scheduler, search.most_work if search.is_settled else 0
+            )
         # A decision has told the request's own partition already.
         is_told = len(answers) > told and answers[-1][1] is answer
         if not is_told or answers[-1][0] != message.reply_partition:

@@ -14,7 +14,7 @@ from slotbus.core.applier import Applier, Clock
 from slotbus.core.budget import Budget, RoundRobin, Search, SearchError, Task
 from slotbus.core.expiry import Expiry
 from slotbus.core.faults import Faults, TornStateError
-from slotbus.core.intake import Intake
+from slotbus.core.intake import Intake, SearchAllowance
 from slotbus.core.operations import Operations
 from slotbus.core.queueing.dispatch import Placement
 from slotbus.core.queueing.preemption import Preempt
@@ -82,18 +82,21 @@ class Core:
         `decided` means that an earlier leader acted on it, and only its answer may be owed.
         """
         budget = self.budget
-        is_settled = True
+        search = None
         if isinstance(message, Request) and self._intake.needs_search(message, decided=decided):
             if not self._catch_up():
                 return False
             is_settled = not self.state.queue or self._dispatch_first()
             if not is_settled and self._credit > 0:
                 return False
+            most_work = (
+                min(self._credit, _MOST_WORK_AT_ONCE) if budget.limit < math.inf else math.inf
+            )
+            search = SearchAllowance(self.scheduler, most_work, is_settled)
         began = budget.spent
-        most_work = min(self._credit, _MOST_WORK_AT_ONCE) if budget.limit < math.inf else math.inf
         self._input_began_at = self.state.seq
         try:
-            self._intake.handle(message, self.scheduler, most_work, decided, is_settled)
+            self._intake.handle(message, search, decided=decided)
         except SearchError as error:
             if error.args[0] is None:
                 raise
@@ -101,8 +104,8 @@ class Core:
             self._on_scheduling_fault(_SCHEDULING, error)
             return self.on_message(message, decided=decided)
         self._input_began_at = None
-        self._credit += _CREDIT_PER_INPUT - (budget.spent - began)
-        self._credit = min(max(self._credit, -_MOST_WORK_AT_ONCE), _MOST_CREDIT)
+        credit = self._credit + _CREDIT_PER_INPUT - (budget.spent - began)
+        self._credit = _MOST_CREDIT if credit > _MOST_CREDIT else max(credit, -_MOST_WORK_AT_ONCE)
         return True
 
     def on_command(self, command: Command) -> bool:

@@ -35,9 +35,9 @@ def _verify_slot(node: Node, slot: Slot) -> None:
     if (machine := node.machine) is None:
         raise OverbookedError(f"{node.name} has no machine")
     for name, units in slot.profile.units.items():
-        if node.used.get(name, 0) + units > machine.total.units.get(name, 0):
+        if node.used.get(name, 0) + units > machine.units.get(name, 0):
             raise OverbookedError(f"{node.name} would be over its {name}")
-    if len({device.id for device in slot.devices}) < len(slot.devices):
+    if len(slot.devices) > 1 and len({each.id for each in slot.devices}) < len(slot.devices):
         raise OverbookedError(f"a slot on {node.name} names one device twice")
     for device in slot.devices:
         card = machine.by_id.get(device.id)

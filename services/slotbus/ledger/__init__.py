@@ -1,4 +1,4 @@
-"""Following the ledger: which batches stand, and the state that they build."""
+"""Following the ledger: which batches are committed, and the state that they build."""
 
 from slotbus.ledger.chain import Chain, LedgerError
 from slotbus.ledger.follower import Follower

@@ -1,6 +1,6 @@
 """The rule that makes one partition a ledger.
 
-A batch stands if its parent is the last batch that stands before it in the log. Any other is
+A batch is committed if its parent is the last committed batch before it in the log. Any other is
 void, whoever wrote it. So any number of writers may race, and every reader sees the same winner.
 """
 
@@ -21,7 +21,7 @@ class LedgerError(SlotbusError):
 
 
 class Tip(NamedTuple):
-    """The last batch that stands, less its decisions."""
+    """The last committed batch, less its decisions."""
 
     number: int = 0
     id: str | None = None
@@ -38,10 +38,10 @@ class Chain:
     def __init__(self, tip: Tip | None = None, size: int = 0) -> None:
         self.tip = tip or Tip()
         self.next_offset = self.tip.offset + 1
-        self.size = size  # of every batch that ever stood
+        self.size = size  # of every batch that was ever committed
 
     def judge(self, offset: int, raw: bytes | None) -> Batch | None:
-        """The batch in the next record, if it stands; the caller then calls `extend`."""
+        """The batch in the next record, if it is committed; the caller then calls `extend`."""
         if offset != self.next_offset:
             raise LedgerError(f"the ledger has a gap at offset {self.next_offset}. {RESTORE}")
         self.next_offset += 1

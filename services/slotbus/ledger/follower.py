@@ -1,4 +1,4 @@
-"""Replaying the batches that stand."""
+"""Replaying the committed batches."""
 
 from collections import deque
 
@@ -14,7 +14,7 @@ class Follower:
         self.unannounced: deque[Batch] = deque()  # what a new leader must say again
 
     def feed(self, offset: int, time_ms: int, raw: bytes | None) -> Batch | None:
-        """Take the ledger's next record, and return its batch if that stands."""
+        """Take the ledger's next record, and return its batch if that is committed."""
         batch = self.chain.judge(offset, raw)
         if batch is not None:
             self.apply(batch, offset, time_ms, len(raw or b""))

@@ -14,6 +14,7 @@ class Columns:
     def __init__(self, width: int, dtype: DTypeLike = np.float64, size: int = 0) -> None:
         self.size = size
         self.cells: NDArray[Any] = np.zeros((width, size), dtype)  # by column, then by row
+        self.view: Any = None  # of the cells, through which one is written in half the time
 
     def __getitem__(self, column: int | slice) -> NDArray[Any]:
         """A view, which may be written to, and is good until the size changes."""
@@ -26,6 +27,7 @@ class Columns:
         """New rows hold zeros."""
         if size > (room := self.cells.shape[1]):
             self.cells = np.pad(self.cells, ((0, 0), (0, max(size - room, room // 2))))
+            self.view = self.cells.data
         self.cells[:, self.size : size] = 0
         self.size = size
 

@@ -111,12 +111,12 @@ def mended(machine: Machine) -> Machine:
         for card in machine.by_id.values()
     ]
     healthy = with_cards(machine, cards)
-    total = dict(machine.total.units)
+    total = dict(machine.units)
     for resource, found in machine.cards.items():
         well = sum(card.state == "ok" for card in found)
         if found[0].capacity is None and total.get(resource, 0) == well * UNIT:
             total[resource] = sum(card.state == "ok" for card in healthy.cards[resource]) * UNIT
-    return healthy._replace(total=ResourceProfile.from_units(total))
+    return healthy._replace(total=ResourceProfile.from_units(total), units=total)
 
 
 def _unreserved(machine: Machine) -> Machine:

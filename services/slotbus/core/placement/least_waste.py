@@ -138,7 +138,7 @@ class LeastWaste(Policy):
 
     def _prices(self, kind: Kind) -> _Prices:
         pressure = sum(part for shape, part in self._limited if kind.admits(shape))
-        cpu = kind.machine.total.units.get("cpu", 0)
+        cpu = kind.machine.units.get("cpu", 0)
         large = [each for each in self._large if each.ask.gpu <= kind.gpus and each.ask.cpu <= cpu]
         large = [each for each in large if kind.admits(each.shape)]
         price = self._weights.model * min(1.0, pressure) ** 2

@@ -38,7 +38,7 @@ def match(
     if machine is None:
         return Obstacle("slots", "slots")
     profile = profile_on(machine, shape)
-    units = profile.units
+    units = shape.asked or profile.units
     cards = screen(node.name, machine, shape, units, settings)
     if isinstance(cards, Obstacle):
         return cards
@@ -82,7 +82,7 @@ def screen(
 
 def available(node: Node, machine: Machine, resource: str, role: str | None) -> int:
     """What is free, less what other roles have reserved and not used."""
-    free = machine.total.units.get(resource, 0) - node.used.get(resource, 0)
+    free = machine.units.get(resource, 0) - node.used.get(resource, 0)
     for other, kept in machine.reserved.items():
         if other != role:
             used = node.used_by_role.get(other, {}).get(resource, 0)
@@ -133,14 +133,14 @@ def _is_filtered(
     machine: Machine, shape: Shape, units: Mapping[str, int], cards: Mapping[str, object]
 ) -> bool:
     takes_gpu = GPU in units or GPU in cards or METERED in cards
-    return not takes_gpu and not shape.gpu_resources and GPU in machine.total.units
+    return not takes_gpu and not shape.gpu_resources and GPU in machine.units
 
 
 def shortage(
     node: Node, machine: Machine, units: Mapping[str, int], role: str | None
 ) -> Obstacle | None:
     """The resource of which the largest part is missing."""
-    total = machine.total.units
+    total = machine.units
     used = node.used
     worst = None
     for name, wanted in units.items():

@@ -52,7 +52,7 @@ class IndexedNode:
         self.node = node
         self.machine = machine
         self.vacancy: Vacancy | None = None  # None unless it takes grants
-        self._others = tuple([name for name in machine.total.units if name not in _RANKED])
+        self._others = tuple([name for name in machine.units if name not in _RANKED])
         self._default_slot = frozenset(machine.default_slot.units.items())
         self._offers: dict[str, int] | None = None  # each GPU's share when no lease is on it
         if (cards := machine.cards.get(GPU)) and not any(card.capacity for card in cards):
@@ -170,8 +170,8 @@ class NodeIndex:
         row = self.rows.get(node.name)
         if row is None or (member := self.members[row]).node is not node:
             return
-        self._budget.charge(12 + len(member.machine.by_id) // 2)
-        cells = self.numbers.cells
+        self._budget.spent += 12 + len(member.machine.by_id) // 2
+        cells = self.numbers.view
         cells[CHANGED_AT, row] = self.stamp
         if change:
             cells[FREED_AT, row] = self.freed_at = self.stamp
@@ -180,9 +180,10 @@ class NodeIndex:
         free = node.free()
         before = self._leave(row)
         after = self._join(row, member.key(free))
-        if before is not None:
-            self._gpu_freed += max(0, after.gpu - before.gpu)
-            self._gpu_taken += max(0, before.gpu - after.gpu)
+        if before is not None and after.gpu > before.gpu:
+            self._gpu_freed += after.gpu - before.gpu
+        elif before is not None:
+            self._gpu_taken += before.gpu - after.gpu
         cells[IDLE_CARDS, row] = after.idle
         cells[GPU_ROOM, row] = after.gpu
         cells[LARGEST_ROOM, row] = after.rooms[-1] if after.rooms else 0
@@ -198,7 +199,7 @@ class NodeIndex:
         self._spare_rows.append(row)
         self.numbers.cells[:, row] = self.flags.cells[:, row] = 0
         self.numbers.cells[[CHANGED_AT, RESHAPED_AT], row] = self.reshaped_at = self.stamp
-        for resource, units in member.machine.total.units.items():
+        for resource, units in member.machine.units.items():
             self.totals[resource] -= units
         member.kind.members -= 1
         if not member.kind.members:
@@ -214,10 +215,10 @@ class NodeIndex:
         row = self._spare_rows.pop() if self._spare_rows else self._new_row()
         self.members[row : row + 1] = [member]
         self.rows[node.name] = row
-        for name, units in machine.total.units.items():
+        for name, units in machine.units.items():
             self.totals[name] = self.totals.get(name, 0) + units
         cells = self.numbers.cells[:, row]
-        for name, units in mended(machine).total.units.items():
+        for name, units in mended(machine).units.items():
             if name in self.resources or len(self.resources) < MOST_RESOURCES:
                 cells[TOTAL + self.resources.setdefault(name, len(self.resources))] = units
         cells[RESHAPED_AT] = self.reshaped_at = self.stamp

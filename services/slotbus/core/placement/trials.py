@@ -30,9 +30,8 @@ class Trials:
 
     def match(self, node: Node, shape: Shape, room: int | None = None) -> Search[Slot | None]:
         """One slot on the node as it is booked, whether or not it takes grants."""
-        if self.budget.is_spent:
+        if self.budget.charge(cost_of_match(node, shape)):
             yield
-        self.budget.charge(cost_of_match(node, shape))
         try:
             slot = match(node, shape, self.state.settings, room)
         except Exception as error:

@@ -68,7 +68,7 @@ def is_plain(node: Node, machine: Machine) -> bool:
 
 def kind_key(node: Node, machine: Machine, told_apart: tuple[str, ...]) -> Hashable:
     """It leaves out memory and other plain amounts, in which hardly two machines agree."""
-    total = machine.total.units
+    total = machine.units
     specs = [
         (c.resource, c.index, c.model, c.memory, c.kind, c.capacity, c.draws, *c.attributes.items())
         for c in machine.by_id.values()
@@ -89,7 +89,7 @@ class Kind:
         self.key = key
         self.number = number
         self.machine = machine  # any one of them
-        self.gpus = machine.total.units.get(GPU, 0)
+        self.gpus = machine.units.get(GPU, 0)
         self.card_memory = max((c.memory or 0 for c in machine.cards.get(GPU, ())), default=0)
         self.members = 0
         self.memo: Any = None  # the policy's own, like a vacancy's

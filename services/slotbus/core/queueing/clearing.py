@@ -8,7 +8,7 @@ from slotbus.core.placement.attributes import NODE
 from slotbus.core.placement.gangs import fit_gang
 from slotbus.core.placement.trials import Trials
 from slotbus.core.state.node import Holding, Node
-from slotbus.core.state.slots import Slots, add_units, covers
+from slotbus.core.state.slots import Slots, covers
 from slotbus.core.state.terms import Shape
 
 
@@ -57,7 +57,7 @@ class Clearing:
     def remove(self, held: Holding) -> Search[Slots | None]:
         """Take one more slot away from a node that was considered, and consider it again."""
         name = held.slot.node
-        add_units(self._free[name], held.slot.profile, 1)
+        held.slot.profile.add_to(self._free[name])
         self.gone.setdefault(name, []).append(held)
         if name in self._roomy:
             self._trials.book(self._roomy[name], held, -1)

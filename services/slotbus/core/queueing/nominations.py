@@ -12,7 +12,7 @@ from slotbus.core.queueing.context import SchedulingContext
 from slotbus.core.state.changes import NodeChange
 from slotbus.core.state.leases import Lease, Waiting
 from slotbus.core.state.node import Node, SlotKey
-from slotbus.core.state.slots import Units, add_units, covers, taken_by
+from slotbus.core.state.slots import Units, covers, taken_by
 
 
 class Nominations:
@@ -150,7 +150,7 @@ class Nominations:
         terms = claim.waiting.terms
         self._context.budget.charge(10 + 4 * len(claim.slots))
         for slot in claim.slots:
-            add_units(self.by_tenant.setdefault(terms.tenant, {}), slot.profile, sign)
+            slot.profile.add_to(self.by_tenant.setdefault(terms.tenant, {}), sign)
         if not self.by_tenant[terms.tenant]:
             del self.by_tenant[terms.tenant]
         for node in filter(None, map(state.fleet.nodes.get, claim.counts)):

@@ -21,7 +21,7 @@ from slotbus.core.queueing.context import SchedulingContext
 from slotbus.core.queueing.victims import Candidate, Choice, VictimSearch
 from slotbus.core.state.leases import Lease
 from slotbus.core.state.node import Node, SlotKey
-from slotbus.core.state.slots import Slots, add_units, taken_by
+from slotbus.core.state.slots import Slots, taken_by
 from slotbus.core.state.tenants import over_limit
 from slotbus.core.state.terms import Shape, Terms
 from slotbus.resources import GPU
@@ -111,7 +111,7 @@ class PreemptionPlanner:
                 None if held.key in self._state.vacating else self._state.leases[held.request_id]
             )
             if lease is None or (lease.eviction and lease.eviction.end_at is not None):
-                add_units(later, held.slot.profile, 1)
+                held.slot.profile.add_to(later)
             elif lease.terms.preemptible:
                 victims.append((lease.terms.priority, -lease.token, held.slot.profile.units))
         later = self._admission.nominations.unclaimed(node, later)

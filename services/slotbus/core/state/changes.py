@@ -32,7 +32,8 @@ class Changes:
 
     def note_node(self, node: Node, change: NodeChange) -> None:
         if self.is_tracked:
-            self.nodes[node] = max(change, self.nodes.get(node, change))
+            if self.nodes.setdefault(node, change) < change:
+                self.nodes[node] = change
             self.assignments[node.name] = node
 
     def note_class(self, group: EquivalenceClass) -> None:

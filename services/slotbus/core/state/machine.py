@@ -37,6 +37,7 @@ class Card(NamedTuple):
 
 class Machine(NamedTuple):
     total: ResourceProfile
+    units: dict[str, int]  # the same, in the form that is quickest to read
     default_slot: ResourceProfile
     reserved: Mapping[str, ResourceProfile]
     pools: tuple[ItemPool, ...]
@@ -56,6 +57,7 @@ def machine_of(inventory: Inventory) -> Machine:
     devices = inventory.with_logical_gpus().devices
     bare = Machine(
         total=inventory.total,
+        units=dict(inventory.total.units),
         default_slot=inventory.default_slot or inventory.total,
         reserved=inventory.reserved,
         pools=tuple(inventory.pools),

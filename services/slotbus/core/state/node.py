@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Literal, NamedTuple, get_args
 
 from slotbus.core.state.machine import Machine
-from slotbus.core.state.slots import Slot, add_units
+from slotbus.core.state.slots import Slot
 from slotbus.messages import SlotReport
 from slotbus.messages.nodes import CordonNote
 from slotbus.resources import UNIT, ResourceProfile
@@ -139,15 +139,19 @@ class Node:
 
     def free(self) -> dict[str, int]:
         """Never negative, though a machine may shrink below what it has granted."""
-        total = self.machine.total.units if self.machine else {}
-        return {name: max(0, units - self.used.get(name, 0)) for name, units in total.items()}
+        total = self.machine.units if self.machine else {}
+        free = dict(total)
+        for name, units in self.used.items():
+            if name in free:
+                free[name] = free[name] - units if free[name] > units else 0
+        return free
 
     def book(self, slot: Slot, role: str | None, sign: int) -> None:
         """Count a slot in (1) or out (-1)."""
         self.slot_count += sign
-        add_units(self.used, slot.profile, sign)
+        slot.profile.add_to(self.used, sign)
         if role is not None:
-            add_units(self.used_by_role.setdefault(role, {}), slot.profile, sign)
+            slot.profile.add_to(self.used_by_role.setdefault(role, {}), sign)
             if not self.used_by_role[role]:
                 del self.used_by_role[role]
         for device in slot.devices:

@@ -33,18 +33,10 @@ class Slot(NamedTuple):
 Slots = tuple[Slot, ...]
 
 
-def add_units(totals: dict[str, int], profile: ResourceProfile, sign: int) -> None:
-    for name, units in profile.units.items():
-        if total := totals.get(name, 0) + sign * units:
-            totals[name] = total
-        else:
-            del totals[name]
-
-
 def taken_by(slots: Iterable[Slot]) -> dict[str, int]:
     taken: dict[str, int] = {}
     for slot in slots:
-        add_units(taken, slot.profile, 1)
+        slot.profile.add_to(taken)
     return taken
 
 

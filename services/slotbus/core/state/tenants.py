@@ -4,7 +4,7 @@ from sortedcontainers import SortedList
 
 from slotbus.core.state.changes import Changes
 from slotbus.core.state.leases import Lease
-from slotbus.core.state.slots import Slot, Units, add_units
+from slotbus.core.state.slots import Slot, Units
 from slotbus.messages.fields import read_profile
 from slotbus.messages.ledger import TenantRecord
 
@@ -84,6 +84,6 @@ def over_limit(taken: Units, headroom: Units) -> str | None:
 def _count(
     sums: dict[str | None, dict[str, int]], tenant: str | None, slot: Slot, sign: int
 ) -> None:
-    add_units(sums.setdefault(tenant, {}), slot.profile, sign)
+    slot.profile.add_to(sums.setdefault(tenant, {}), sign)
     if not sums[tenant]:
         del sums[tenant]

@@ -45,7 +45,7 @@ class Shape:
         what = (self.profile, self.count, self.gpu_memory, self.gpu_resources)
         object.__setattr__(self, "_hash", hash((what, where)))
         is_unknown = self.profile is ResourceProfile.UNKNOWN
-        object.__setattr__(self, "asked", {} if is_unknown else self.profile.units)
+        object.__setattr__(self, "asked", {} if is_unknown else dict(self.profile.units))
         object.__setattr__(self, "is_gang", bool(self.count > 1 or self.pack_by or self.spread_by))
 
     def __hash__(self) -> int:
