@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from slotbus.audit.batches import Announced
 from slotbus.audit.evidence import Scan, TopicRecord
-from slotbus.audit.records import Placement, RequestHistory
+from slotbus.audit.records import RequestHistory, SlotDigest
 from slotbus.audit.replay import LedgerReplay
 from slotbus.audit.report import AuditReport
 from slotbus.messages import ClientMessage, Command, Release, Renew, Request, topics
@@ -45,7 +45,7 @@ def check_answer(
         rule = "lost_grant" if kind in _OF_A_LEASE else "lost_decision"
         detail = f"{where} says {kind} to {request_id} at seq {seq}, and no committed batch does"
         report.violate(2, rule, detail)
-    elif kind == "granted" and history.placements and not _has_its_slots(answer, history):
+    elif kind == "granted" and history.digests and not _has_its_slots(answer, history):
         report.violate(2, "changed_grant", f"{where} gives {request_id} other slots than its grant")
 
 
@@ -69,12 +69,12 @@ def _must_be_in_snapshot(
 
 def _has_its_slots(answer: Mapping[str, Any], history: RequestHistory) -> bool:
     try:
-        told = Placement.of(answer["slots"])
+        told = SlotDigest.of(answer["slots"])
     except (KeyError, TypeError, ValueError):
         return False
     if history.granted is None:  # a snapshot does not show what its machines were called before
-        return told.devices == history.placements[0].devices
-    return told in history.placements
+        return told.devices == history.digests[0].devices
+    return told in history.digests
 
 
 class AnswerCheck:

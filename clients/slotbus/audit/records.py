@@ -13,7 +13,7 @@ SlotId = tuple[int, int]
 """A lease's token, and the slot's place in the lease."""
 
 
-class Placement(NamedTuple):
+class SlotDigest(NamedTuple):
     """Hashes that are equal for a grant's slots in the ledger and in an answer."""
 
     nodes: int
@@ -72,7 +72,7 @@ class RequestHistory:
     token: int | None = None
     granted: LedgerPosition | None = None
     granted_at: float = 0.0
-    placements: tuple[Placement, ...] = ()
+    digests: tuple[SlotDigest, ...] = ()
     """As granted, and after each rename."""
     nodes: tuple[str, ...] = ()
     ending: FinalDecision | None = None
@@ -112,7 +112,7 @@ class TimerRestart(NamedTuple):
     not_before: float  # the timers began again at this time or later
 
 
-class Expiry(NamedTuple):
+class ExpiredLease(NamedTuple):
     history: RequestHistory
     ttl_s: float
     not_before: float  # by the ledger alone

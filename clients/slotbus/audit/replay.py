@@ -13,15 +13,15 @@ from slotbus.audit.evidence import Slack
 from slotbus.audit.records import (
     AttachedSlot,
     ExitClaim,
-    Expiry,
+    ExpiredLease,
     FinalDecision,
     Lapse,
     LapseTerms,
     LedgerPosition,
     OpenLease,
-    Placement,
     RenameClaim,
     RequestHistory,
+    SlotDigest,
     SlotId,
     TimerRestart,
 )
@@ -55,7 +55,7 @@ class LedgerReplay:
         # For the other checks:
         self.totals: list[tuple[str, frozenset[tuple[str, int]], LedgerPosition]] = []
         self.granted_devices: dict[tuple[str, str], LedgerPosition] = {}  # by node and id
-        self.expiries: list[Expiry] = []
+        self.expiries: list[ExpiredLease] = []
         self.lapses: list[Lapse] = []
         self.exit_claims: list[ExitClaim] = []
         self.renames: list[RenameClaim] = []
@@ -127,7 +127,7 @@ class LedgerReplay:
                     self._renamed((lease.token, place), slot, d)
                     for place, slot in enumerate(lease.slots)
                 ]
-                lease.history.placements += (Placement.of(lease.slots),)
+                lease.history.digests += (SlotDigest.of(lease.slots),)
                 lease.history.nodes += (d["to"],)
         self.vacating = {key: self._renamed(key, slot, d) for key, slot in self.vacating.items()}
         for device in self.held.overbooked_devices(d["to"]):
@@ -189,7 +189,7 @@ class LedgerReplay:
         history.token = d["seq"]
         history.granted = self._position
         history.granted_at = d["at"]
-        history.placements = (Placement.of(d["slots"]),)
+        history.digests = (SlotDigest.of(d["slots"]),)
         history.nodes = tuple({slot["node"]: None for slot in d["slots"]})
         lapse = self._may_lapse.pop(d["id"], None)
         self.leases[d["id"]] = OpenLease(history, d["seq"], d["terms"], d["slots"], lapse)
@@ -320,7 +320,7 @@ class LedgerReplay:
             self._note_internal_error()
         elif reason == "expired":
             not_before = max(history.granted_at, self._last_restart().not_before) + ttl_s
-            self.expiries.append(Expiry(history, ttl_s, not_before, position))
+            self.expiries.append(ExpiredLease(history, ttl_s, not_before, position))
         elif history.granted is None:
             self._report.skip("lapses", "their requests were trimmed from the ledger")
         else:
