@@ -11,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test simulation chaos failover lint format install constraints
+.PHONY: demo test simulation chaos failover stalls lint format install constraints
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/slotbus demo $(ARGS)
@@ -27,6 +27,9 @@ chaos: install
 
 failover: install
 	$(BIN)/python -m tests.chaos.failover $(ARGS)
+
+stalls: install
+	$(BIN)/python -m tests.chaos.stalls
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 from tests.support import inventory, wait_for
 
 
-def test_d7_a_cordoned_card_keeps_its_lease_and_its_cordon_through_reboot_and_failover(pool):
+def test_a_cordoned_card_keeps_its_lease_and_its_cordon_through_reboot_and_failover(pool):
     _, allocator = pool.start_core()
     node, wire = pool.add_node("n1", gpu=2), pool.wire
     grant = wire.request({"gpu": 1}, constraints=["gpu.index=0"])

@@ -7,7 +7,7 @@ def cards(grant):
     return {device["id"] for device in grant["slots"][0]["devices"]}
 
 
-def test_l1_after_a_restart_exactly_the_freed_pair_is_granted(pool):
+def test_after_a_restart_exactly_the_freed_pair_is_granted(pool):
     _, allocator = pool.start_core()
     pool.add_node("n1", gpu=8)
     grants = [pool.wire.request({"gpu": 2}) for _ in range(4)]
@@ -20,7 +20,7 @@ def test_l1_after_a_restart_exactly_the_freed_pair_is_granted(pool):
     assert pool.wire.request({"gpu": 1}, wait_s=0)["type"] == "rejected"
 
 
-def test_l3_one_id_gets_one_lease_however_often_it_is_sent(pool):
+def test_one_id_gets_one_lease_however_often_it_is_sent(pool):
     _, leader = pool.start_core()
     standby, wire = pool.start("allocator"), pool.wire
     pool.add_node("n1", gpu=1)

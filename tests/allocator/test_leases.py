@@ -50,7 +50,7 @@ def test_a_machine_without_gpus_works_like_any_other(pool, wire):
     assert wire.wait_answer(second["request_id"], "granted")["token"] > first["token"]
 
 
-def test_l2_a_dead_holders_gpus_return_after_the_ttl(pool, wire):
+def test_a_dead_holders_gpus_return_after_the_ttl(pool, wire):
     node = add_node(pool, gpu=1)
     dead = wire.request({"gpu": 1}, node=node, ttl_s=1)
     heir = wire.request({"gpu": 1}, node=node)
@@ -76,7 +76,7 @@ def test_renewing_keeps_a_lease_past_its_ttl(pool, wire):
 
 
 @pytest.mark.parametrize("kind", ["renew", "release"])
-def test_l4_an_old_token_changes_nothing_and_the_sender_is_told(pool, wire, kind):
+def test_an_old_token_changes_nothing_and_the_sender_is_told(pool, wire, kind):
     node = add_node(pool, gpu=1)
     old = wire.request({"gpu": 1}, node=node)
     wire.release(old)
@@ -138,20 +138,20 @@ def test_answers_go_to_the_partition_that_the_message_names(pool, wire):
     assert "reply_partition" in wire.request({"cpu": 1}, reply_partition=999)["detail"]
 
 
-def test_q1_a_share_lies_on_one_card(pool, wire):
+def test_a_share_lies_on_one_card(pool, wire):
     node = add_node(pool, gpu=2)
     assert [wire.request({"gpu": 0.6}, node=node)["type"] for _ in range(2)] == ["granted"] * 2
     waiting = wire.request({"gpu": 0.8}, node=node)
     assert (waiting["type"], waiting["reason"]) == ("queued", "fragmented")
 
 
-def test_q1_eighty_requests_of_0_18_fit_on_sixteen_cards(pool, wire):
+def test_eighty_requests_of_0_18_fit_on_sixteen_cards(pool, wire):
     node = add_node(pool, gpu=16)
     answers = [wire.request({"gpu": 0.18}, node=node, wait_s=0)["type"] for _ in range(81)]
     assert answers == ["granted"] * 80 + ["rejected"]
 
 
-def test_q2_card_memory_is_counted_exactly(pool, wire):
+def test_card_memory_is_counted_exactly(pool, wire):
     node = add_node(pool, gpu=1, card_memory=46_068 * MIB)
 
     def row():

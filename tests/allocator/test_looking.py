@@ -57,7 +57,7 @@ def test_history_has_each_lease_and_gpu_hours_by_tenant(pool):
     assert pool.cli("history", "--since", "yesterday", check=False).returncode == 2
 
 
-def test_d8_a_renewed_lease_shows_its_owner_and_idle_time_and_unknown_is_not_idle(pool):
+def test_a_renewed_lease_shows_its_owner_and_idle_time_and_unknown_is_not_idle(pool):
     usage = {"GPU-n2-0": {"utilization": 0, "idle_s": 900}, "GPU-n2-1": {"memory_used": 0}}
     pool.wire.release({"request_id": "waits"})  # or it would take the new node
     pool.add_node("n2", inventory("n2", gpu=2, model="T4"), usage=usage, wait=False)

@@ -12,7 +12,7 @@ def state_of(pool):
     return {row["node"]: row["state"] for row in pool.json("nodes")}
 
 
-def test_l5_clocks_an_hour_ahead_or_behind_give_the_same_liveness_and_expiry(pool):
+def test_clocks_an_hour_ahead_or_behind_give_the_same_liveness_and_expiry(pool):
     pool.env["SLOTBUS_NODE_TIMEOUT_S"] = "4"
     pool.start_core()
     wire = pool.wire
@@ -28,7 +28,7 @@ def test_l5_clocks_an_hour_ahead_or_behind_give_the_same_liveness_and_expiry(poo
 
 
 @pytest.mark.slow
-def test_l6_after_a_backlog_no_dead_node_revives_and_no_live_lease_or_node_expires(pool):
+def test_after_a_backlog_no_dead_node_revives_and_no_live_lease_or_node_expires(pool):
     table, allocator = pool.start_core()
     wire = pool.wire
     pool.add_node("live", gpu=1)
@@ -60,7 +60,7 @@ def test_l6_after_a_backlog_no_dead_node_revives_and_no_live_lease_or_node_expir
     assert "notice" not in {answer["type"] for answer in wire.answers(grant["request_id"])}
 
 
-def test_l8_an_old_row_on_top_disowns_no_job_and_is_repaired(pool):
+def test_an_old_row_on_top_disowns_no_job_and_is_repaired(pool):
     table, _ = pool.start_core()
     reporter, wire = pool.start_reporter("n1", "cpus:4;mem:4096;gpus:2"), pool.wire
     where = ("--state-dir", reporter.state_dir)

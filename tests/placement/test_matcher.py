@@ -16,7 +16,7 @@ def one(node, **settings):
     return Fleet({"n": node}, **settings)
 
 
-def test_q1_a_share_lies_on_one_card():
+def test_a_share_lies_on_one_card():
     fleet = one(plain(2))
     assert [indexes(fleet.take({"gpu": 0.6})) for _ in range(2)] == [[0], [1]]
 
@@ -25,7 +25,7 @@ def test_q1_a_share_lies_on_one_card():
     assert (miss.cause, miss.detail) == ("fragmented", "needs gpu 0.8, has 0.4 on one card free")
 
 
-def test_q1_eighty_shares_fill_sixteen_cards():
+def test_eighty_shares_fill_sixteen_cards():
     fleet = Fleet({"a": plain(8), "b": plain(8)})
 
     granted = [fleet.take({"gpu": 0.18}) is not None for _ in range(81)]
@@ -33,7 +33,7 @@ def test_q1_eighty_shares_fill_sixteen_cards():
     assert granted == [True] * 80 + [False]
 
 
-def test_q2_memory_is_counted_exactly_through_any_order_of_releases():
+def test_memory_is_counted_exactly_through_any_order_of_releases():
     fleet = one(machine({"memory": 46_068 * MIB}))
     leases = [fleet.take({}, gpu_memory="2000m") for _ in range(24)]
     assert leases.pop() is None
@@ -72,7 +72,7 @@ def test_unknown_memory_serves_shares_but_no_request_for_memory():
     assert fleet.take({"gpu": 0.5})
 
 
-def test_d2_slices_and_the_plain_card_are_granted_but_no_parent():
+def test_slices_and_the_plain_card_are_granted_but_no_parent():
     piece = {"kind": "mig", "attributes": {"gpu.mig": "1g.5gb"}}
     parent = {"state": "unavailable"}
     fleet = one(machine(parent, piece, piece, parent, {}))
@@ -85,7 +85,7 @@ def test_d2_slices_and_the_plain_card_are_granted_but_no_parent():
     assert fleet.take({"gpu": 0.1}) is None
 
 
-def test_d6_outsiders_keep_whole_cards_and_large_shares_away():
+def test_outsiders_keep_whole_cards_and_large_shares_away():
     fleet = one(machine(BIG | {"outside_memory": 40 * GIB}, BIG | {"outside_memory": 22 * MIB}))
     assert indexes(fleet.take({"gpu": 1})) == [1]
 

@@ -1,4 +1,4 @@
-"""What a request is told. Scenario Q6 itself is tested over the wire."""
+"""What a request is told."""
 
 from tests.queueing.virtual import VirtualPool, gpu_nodes
 from tests.support import inventory

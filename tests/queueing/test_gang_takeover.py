@@ -1,9 +1,9 @@
-"""Scenario Q5."""
+"""A gang is granted whole or not at all, also across a takeover."""
 
 GANGS = ("first", "second")
 
 
-def test_q5_one_gang_has_everything_and_the_other_nothing_when_the_allocator_dies(pool):
+def test_one_gang_has_everything_and_the_other_nothing_when_the_allocator_dies(pool):
     _, allocator = pool.start_core()
     wire = pool.wire
     for number in range(4):

@@ -17,7 +17,7 @@ def draining():
 
 
 @pytest.mark.parametrize("order", ["fair", "fifo"])
-def test_q4_a_large_request_starts_though_small_ones_keep_its_tenant_at_the_limit(order):
+def test_a_large_request_starts_though_small_ones_keep_its_tenant_at_the_limit(order):
     life_s = 12
     pool = VirtualPool(gpu_nodes(4), queue_order=order)
     pool.command("quota", tenant="t", limit={"gpu": 8})
@@ -59,7 +59,7 @@ def test_nothing_is_kept_for_a_request_that_is_larger_than_the_limit():
 
 
 @pytest.mark.parametrize("limit", [0, 4, 8])
-def test_q4_a_borrowers_large_request_starts_among_its_small_ones(limit):
+def test_a_borrowers_large_request_starts_among_its_small_ones(limit):
     life_s = 12
     pool = VirtualPool(gpu_nodes(2 if limit == 4 else 1))
     pool.command("quota", tenant="t", limit={"gpu": limit}, borrow=True)

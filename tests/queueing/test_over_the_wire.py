@@ -49,7 +49,7 @@ def pool(started):
             started.wire.command("revoke", target=request_id)
 
 
-def test_q3_nobody_is_evicted_unless_the_request_then_fits(pool):
+def test_nobody_is_evicted_unless_the_request_then_fits(pool):
     rack, spot = Rack(pool.wire, "q3"), []
     for node in ("q3-0", "q3-1", "q3-2", "q3-3"):
         assert rack.ask(6, node=node)["type"] == "granted"
@@ -65,7 +65,7 @@ def test_q3_nobody_is_evicted_unless_the_request_then_fits(pool):
         assert pool.wire.wait_answer(victim, "ended", reason="preempted")["seq"] < grant["seq"]
 
 
-def test_q4_a_stream_of_small_requests_does_not_starve_a_large_one(pool):
+def test_a_stream_of_small_requests_does_not_starve_a_large_one(pool):
     rack = Rack(pool.wire, "q4")
     pool.wire.command("configure", settings={"reserve_after_s": 0})
     running = [rack.ask(1, max_runtime_s=600) for _ in range(8)]
@@ -80,7 +80,7 @@ def test_q4_a_stream_of_small_requests_does_not_starve_a_large_one(pool):
     assert len(rack.granted(large)["slots"][0]["devices"]) == 8
 
 
-def test_q6_each_reason_is_told_apart_and_a_dry_run_says_the_same(pool):
+def test_each_reason_is_told_apart_and_a_dry_run_says_the_same(pool):
     rack, wire = Rack(pool.wire, "q6"), pool.wire
 
     def check(reason, counts, gpu, **fields):

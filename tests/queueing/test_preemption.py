@@ -9,7 +9,7 @@ from tests.queueing.virtual import VirtualPool, gpu_nodes
 
 
 @pytest.mark.parametrize("asked", [{"gpu": 8}, {"gpu": 2, "count": 5}, {"gpu": 3}])
-def test_q3_nobody_is_evicted_in_vain(asked):
+def test_nobody_is_evicted_in_vain(asked):
     pool = VirtualPool(gpu_nodes(4))
     for node in pool.rows:
         pool.request(f"protected-{node}", 6, node=node)

@@ -25,20 +25,20 @@ def streamed_pool(life_s, nodes=2, **settings):
 
 @pytest.mark.parametrize("life_s", [20, 45, 170])
 @pytest.mark.parametrize("count", [1, 2])
-def test_q4_a_large_request_starts_within_the_bound(life_s, count):
+def test_a_large_request_starts_within_the_bound(life_s, count):
     pool, asked_at = streamed_pool(life_s)
     pool.request("large", 8, count=count)
     assert stream(pool, "large", life_s) - asked_at <= 3 * life_s + 1
 
 
-def test_q4_without_reservations_it_starves():
+def test_without_reservations_it_starves():
     pool, _ = streamed_pool(45, queue_order="greedy")
     pool.request("large", 8)
     stream(pool, "large", 45, limit_s=1000)
     assert not pool.holds("large")
 
 
-def test_q4_a_tenant_that_holds_more_than_the_stream_does_not_starve():
+def test_a_tenant_that_holds_more_than_the_stream_does_not_starve():
     pool = VirtualPool(gpu_nodes(3))
     pool.request("base", 8, count=2, tenant="rich")
     asked_at = stream(pool, "none", 30, limit_s=60, tenant="poor")
@@ -46,7 +46,7 @@ def test_q4_a_tenant_that_holds_more_than_the_stream_does_not_starve():
     assert stream(pool, "large", 30, tenant="poor") - asked_at <= 91
 
 
-def test_q4_the_bound_holds_when_leaders_keep_changing():
+def test_the_bound_holds_when_leaders_keep_changing():
     pool, asked_at = streamed_pool(45)
     pool.request("large", 8)
     while not pool.holds("large") and pool.wall < 1000:
@@ -77,7 +77,7 @@ def reserved_pool(**of_blocker):
     return pool
 
 
-def test_q4_what_the_reserved_request_will_not_need_is_granted():
+def test_what_the_reserved_request_will_not_need_is_granted():
     pool = reserved_pool()
     assert pool.request("cpu", profile={"cpu": 12})["type"] == "granted"
     assert pool.request("more-cpu", profile={"cpu": 1})["reason"] == "reserved"
@@ -87,7 +87,7 @@ def test_q4_what_the_reserved_request_will_not_need_is_granted():
     assert pool.holds("large")
 
 
-def test_q4_work_that_ends_in_time_is_backfilled():
+def test_work_that_ends_in_time_is_backfilled():
     pool = reserved_pool(max_runtime_s=100)
     assert pool.request("too-long", 4, max_runtime_s=91)["reason"] == "reserved"
     assert pool.request("short", 4, max_runtime_s=40)["type"] == "granted"

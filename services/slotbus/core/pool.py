@@ -28,7 +28,7 @@ from slotbus.messages import ClientMessage, Command, NodeRow, Request, RowUpdate
 
 # New requests may hold up the inputs behind them for this much work in all, and for a little more
 # with each input. One that needs more is queued, and its search goes on in later turns.
-_MOST_CREDIT = 200_000
+_MOST_CREDIT = 120_000
 _CREDIT_PER_INPUT = 500
 _MOST_WORK_AT_ONCE = 20_000
 
@@ -264,7 +264,7 @@ class Core:
         if isinstance(proposal, Preempt):
             request_id = proposal.victim.id
             if not self.guarded("preempting", request_id, lambda: self._evict(proposal)):
-                self._reject(proposal.waiting.id)
+                self.scheduler.preemption.spare(proposal)
         return bool(proposal)
 
     def _start(self, start: Placement) -> None:

@@ -78,6 +78,12 @@ class Preemption:
             return True
         return task.result
 
+    def spare(self, failed: Preempt) -> None:
+        """The victim could not be told to leave, so its request looks for others."""
+        self.planner.spared.add(failed.victim.token)
+        self._evictions.clear()
+        self._admission.nominations.drop(failed.waiting.id)
+
     def abandon(self) -> None:
         self._task = None
         self._context.classes.flags[columns.PREEMPT][:] = True

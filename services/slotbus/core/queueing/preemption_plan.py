@@ -52,6 +52,7 @@ class PreemptionPlan(NamedTuple):
 
 class PreemptionPlanner:
     def __init__(self, context: SchedulingContext, admission: Admission) -> None:
+        self.spared: set[int] = set()  # by token
         self._context = context
         self._state = context.state
         self._admission = admission
@@ -219,6 +220,8 @@ class PreemptionPlanner:
 
     def _may_preempt(self, terms: Terms, lease: Lease) -> bool:
         theirs = lease.terms
+        if lease.token in self.spared:
+            return False
         is_borrowed = (
             theirs.tenant != terms.tenant and theirs.tenant in self._state.tenants.borrowers
         )
