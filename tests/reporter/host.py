@@ -121,7 +121,7 @@ class InProcessReporter:
         self.vitals = Vitals()
         self.isolator = choose_isolator(host.mode, parent)
         snapshot = snapshot_of(cards, cpu)
-        sandboxes = find_sandboxes(SANDBOX_NAME)
+        sandboxes = find_sandboxes(SANDBOX_NAME, self.isolator)
         recovery = Recovery(self.folder, node, host.prefix, snapshot.inventory, sandboxes)
         self.state, found = recovery.run()
         self.supervisor = Supervisor(

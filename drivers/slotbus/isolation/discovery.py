@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from slotbus.isolation import cgroups, hierarchies, processes
+from slotbus.isolation.base import Isolator
 from slotbus.isolation.cgroups import CPU, DEVICES, MEMORY, Cgroup
 from slotbus.isolation.hierarchies import UNIFIED
 from slotbus.isolation.tracking import LABEL_VARIABLE, MARKER_VARIABLE
@@ -24,30 +25,45 @@ class FoundSandbox:
     """The environment of one of its processes, which the job's user may have changed."""
 
 
-def find_sandboxes(pattern: re.Pattern[str]) -> list[FoundSandbox]:
-    """Those whose whole name matches. A cgroup that cannot be read counts as having processes."""
+def find_sandboxes(pattern: re.Pattern[str], isolator: Isolator) -> list[FoundSandbox]:
+    """Those whose whole name matches. A cgroup that cannot be read counts as having processes.
+
+    Any user can set a marker. So an untrusted one makes a sandbox only if `isolator` confines
+    nothing, where that user could as well take the cards.
+    """
     marked = _marked_processes(pattern)
     found = []
     for name, places in _occupied_cgroups(pattern).items():
-        variables = marked.pop(name, {})
-        found.append(FoundSandbox(name, places, Cgroup(places).read_label(), variables))
-    for name, variables in marked.items():
-        found.append(FoundSandbox(name, {}, variables.get(LABEL_VARIABLE), variables))
+        cgroup = Cgroup(places)
+        variables = _variables_inside(cgroup, marked.pop(name, {}))
+        found.append(FoundSandbox(name, places, cgroup.read_label(), variables))
+    for name, environments in marked.items():
+        trusted = next(filter(processes.has_trusted_environment, environments), None)
+        if trusted is not None:
+            variables = environments[trusted]
+            found.append(FoundSandbox(name, {}, variables.get(LABEL_VARIABLE), variables))
+        elif isolator.mode == "environment":
+            found.append(FoundSandbox(name, {}, None, next(iter(environments.values()))))
     return found
 
 
-def _marked_processes(pattern: re.Pattern[str]) -> dict[str, dict[str, str]]:
-    """By sandbox name, the environment of the oldest process that has the marker."""
-    marked: dict[str, dict[str, str]] = {}
+def _marked_processes(pattern: re.Pattern[str]) -> dict[str, dict[int, dict[str, str]]]:
+    """By sandbox name and pid, the environment of each process with the marker, oldest first."""
+    marked: dict[str, dict[int, dict[str, str]]] = {}
     statuses = processes.living()
     for pid in sorted(statuses, key=lambda pid: statuses[pid].started):
         variables = _environment_of(pid)
         name = variables.get(MARKER_VARIABLE, "")
         if pattern.fullmatch(name):
-            if not processes.is_trusted(processes.real_uid(pid)):
-                variables.pop(LABEL_VARIABLE, None)
-            marked.setdefault(name, variables)
+            marked.setdefault(name, {})[pid] = variables
     return marked
+
+
+def _variables_inside(cgroup: Cgroup, environments: dict[int, dict[str, str]]) -> dict[str, str]:
+    with contextlib.suppress(Exception):  # the reporter meets it again, and counts it then
+        inside = cgroup.pids()
+        return next((environments[pid] for pid in environments if pid in inside), {})
+    return {}
 
 
 def _environment_of(pid: int) -> dict[str, str]:
@@ -80,9 +96,14 @@ def _occupied_below(mount: Path, pattern: re.Pattern[str]) -> Iterator[Path]:
 
 
 def _is_occupied(folder: Path) -> bool:
+    # In a subtree that is delegated to them, a user can give a cgroup any name, remove it at any
+    # moment, or put it so deep that its path is too long to look up.
+    try:
+        owner = os.lstat(folder).st_uid
+    except OSError:
+        return False
+    if not processes.is_trusted(owner):
+        return False
     with contextlib.suppress(Exception):  # the reporter meets it again, and counts it then
-        # A user can give any name to a cgroup in a subtree that is delegated to them.
-        if not processes.is_trusted(os.lstat(folder).st_uid):
-            return False
         return bool(Cgroup({DEVICES: str(folder)}).pids())
-    return folder.exists()
+    return True

@@ -4,11 +4,14 @@ import contextlib
 import errno
 import os
 import signal
+import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 PROC = Path("/proc")
+_AUXILIARY_ENTRY = struct.Struct("LL")
+_AT_SECURE = 23
 
 
 class Status(NamedTuple):
@@ -89,6 +92,13 @@ def living() -> dict[int, Status]:
 def is_trusted(uid: int | None) -> bool:
     """Whether it is root or this process's own user."""
     return uid in (0, os.geteuid())
+
+
+def has_trusted_environment(pid: int) -> bool:
+    """A setuid program such as sudo may run as root, with the variables that its caller chose."""
+    if not is_trusted(real_uid(pid)):
+        return False
+    return (_AT_SECURE, 0) in _AUXILIARY_ENTRY.iter_unpack(read_entry(pid, "auxv"))
 
 
 def locked_descriptors() -> Iterator[Path]:

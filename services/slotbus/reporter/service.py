@@ -61,7 +61,7 @@ class Reporter:
         self._loop = asyncio.get_running_loop()
         self._folder = StateFolder(settings.state_dir or default_folder(self._prefix, self._node))
         self._isolator = choose_isolator(settings.isolation, settings.cgroup_parent)
-        self._sandboxes = find_sandboxes(SANDBOX_NAME)
+        self._sandboxes = find_sandboxes(SANDBOX_NAME, self._isolator)
         self._monitor = MachineMonitor(
             settings, is_leased=self._is_leased, on_change=self._on_monitor_change
         )

@@ -132,19 +132,23 @@ class StateFolder:
         with contextlib.suppress(OSError), _locked(other, _LOCK_WAIT_S) as descriptor:
             # Copied before it is removed: after a crash in between, it is in both folders and
             # this one counts as a copy, which is safe. Folders may be on different file systems.
-            raw, owner = _read(other / STATE_NAME)
-            if processes.is_trusted(owner):
-                self._write(raw)
-                os.unlink(STATE_NAME, dir_fd=descriptor)
-                return self.load()
+            self._write(_read_trusted(other / STATE_NAME))
+            os.unlink(STATE_NAME, dir_fd=descriptor)
+            return self.load()
         return None
 
     def forward_from(self, folders: Iterable[str]) -> None:
         """Link each folder's socket to this one's, unless another reporter has the folder."""
         for folder in map(Path, folders):
             with contextlib.suppress(OSError):
+                # The path had no links when it was recorded. Below /tmp anyone may add one, also
+                # after this check, so the folder that was opened is checked as well.
+                if Path(os.path.realpath(folder)) != folder:
+                    continue
                 _make_folder(folder)
                 with _locked(folder, 0) as descriptor:
+                    if Path(f"/proc/self/fd/{descriptor}").readlink() != folder:
+                        continue
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(SOCKET_NAME, dir_fd=descriptor)
                     os.symlink(self.path / SOCKET_NAME, SOCKET_NAME, dir_fd=descriptor)
@@ -199,10 +203,8 @@ def to_json(model: BaseModel) -> str:
 def peek(folder: Path) -> State | None:
     """Another folder's state, if it can be read and believed. Takes no lock and changes nothing."""
     try:
-        raw, owner = _read(folder / STATE_NAME)
+        raw = _read_trusted(folder / STATE_NAME)
     except OSError:
-        return None
-    if not processes.is_trusted(owner):
         return None
     try:
         return State.model_validate(json.loads(raw))
@@ -229,6 +231,17 @@ def _read(file: Path) -> tuple[bytes, int]:
     """The content and the owner's uid. A pipe in the file's place must not block."""
     with os.fdopen(os.open(file, os.O_RDONLY | os.O_NONBLOCK), "rb") as opened:
         return opened.read() or b"", os.fstat(opened.fileno()).st_uid
+
+
+def _read_trusted(file: Path) -> bytes:
+    """For a folder that any user may write in, such as /tmp while a service of root's locks it.
+
+    A link there could lead to this reporter's own state, and a file there could be of any size.
+    """
+    with os.fdopen(os.open(file, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "rb") as opened:
+        if not processes.is_trusted(os.fstat(opened.fileno()).st_uid):
+            raise PermissionError(errno.EPERM, "another user owns it")
+        return opened.read() or b""
 
 
 def _salvaged(raw: bytes) -> State | None:
