@@ -87,6 +87,53 @@ def test_a_job_keeps_its_cards_through_a_rename_and_then_gives_them_back(
     core.cli("audit")
 
 
+GREET_EVERY_SOCKET = """
+import asyncio, pathlib, sys
+from slotbus.client.local import LocalReporter, NoReporterError
+
+for folder in sorted(pathlib.Path(sys.argv[1]).iterdir()):
+    try:
+        print(asyncio.run(LocalReporter._greet(folder)).welcome.node)
+    except NoReporterError as error:
+        print(error)
+"""
+
+
+def test_callers_that_wait_for_a_machine_follow_it_to_its_new_name(core):
+    server = Server(core)
+    old = new_id("old")
+    new = new_id("renamed")
+    reporter = server.start(old, "--isolation", "environment")
+    core.wait_grantable(old)
+    job = server.run("--gpu", 2)
+    job.seen()
+    (server.dir / "lines").write_text("one\n")
+    forms = [[], ["--each", server.dir / "lines"], ["--id", new_id("chosen")]]
+    plain, sweep, chosen = (
+        core.start("run", "--gpu", 1, *form, "--", "true", env=server.env) for form in forms
+    )
+    for waiting in (plain, sweep, chosen):
+        waiting.wait_log("waiting")
+    reporter.terminate()
+    reporter = server.start(new, "--isolation", "environment")
+
+    # A client of the first release greets every folder, and must be answered only once.
+    greeter = core.spawn([sys.executable, "-c", GREET_EVERY_SOCKET, server.folders])
+    assert greeter.wait() == 0
+    refusal, greeting = greeter.log().splitlines()
+    assert refusal.endswith(f"it has moved to {server.folders / new}")
+    assert greeting == new
+    core.cli("exec", "--state-dir", server.folders / old, job.request_id, "true")
+
+    assert chosen.wait() == 1
+    assert f"{old} was renamed {new}" in chosen.log()
+    assert job.exit(7) == 7
+    assert "status 7" in job.ending()["detail"]
+    assert (plain.wait(), sweep.wait()) == (0, 0)
+    assert core.json("queue") == []
+    reporter.terminate()
+
+
 @pytest.mark.parametrize("has_hardware_ids", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_clone_takes_neither_the_row_nor_the_job_even_while_the_original_is_down(
     core, has_hardware_ids

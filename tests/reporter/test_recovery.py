@@ -92,7 +92,7 @@ def test_the_former_folder_leads_to_the_socket_only_while_jobs_run(host):
     job = old.run("GPU-aa")
     old.stop()
     new = host.start("new")
-    assert (old.folder.path / "reporter.sock").readlink() == new.folder.path / "reporter.sock"
+    assert (old.folder.path / "reporter.sock").readlink() == new.folder.path / "forwarded.sock"
     job.exit()
     new.poll_until(job, "exited")
     assert not old.folder.path.exists()

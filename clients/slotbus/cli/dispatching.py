@@ -13,7 +13,7 @@ from slotbus.cli.asking import ANSWER_TIMEOUT_S, say_queued
 from slotbus.cli.output import print_error, print_json, printable
 from slotbus.client import AsyncClient, Terms
 from slotbus.jobs.command import check_runnable
-from slotbus.jobs.dispatch import RemoteRun, RunResult, where_allowed
+from slotbus.jobs.dispatch import RemoteRun, RunResult
 from slotbus.jobs.environment import travelling
 from slotbus.jobs.machines import Machines
 from slotbus.jobs.ranks import Task
@@ -42,7 +42,7 @@ class RunPlan:
 
         async def dispatch() -> RunResult:
             machines = Machines(self.bus.prefix, self.state_dir, print_error, may_ask=True)
-            terms = await where_allowed(self.terms, machines, anywhere=self.anywhere)
+            terms = await machines.where_allowed(self.terms, anywhere=self.anywhere)
             return await RemoteRun(self._client(), machines, task, print_error).run(
                 terms, say_queued
             )
@@ -70,7 +70,7 @@ class RunPlan:
             todo = [line for line in lines if not folder.has_succeeded(line)]
             terms = self.terms
             if todo:
-                terms = await where_allowed(terms, machines, anywhere=self.anywhere)
+                terms = await machines.where_allowed(terms, anywhere=self.anywhere)
             with SweepView(folder, len(lines), len(lines) - len(todo), self.as_json) as view:
                 running = Sweep(self._client(), machines, task, folder, view)
                 await running.run(todo, terms, most)

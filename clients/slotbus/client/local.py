@@ -26,6 +26,7 @@ OnTold = Callable[[local.Told], None]
 ATTACH_TIMEOUT_S = 60.0
 _HELLO_TIMEOUT_S = 5.0
 _RETRY_S = 0.25
+_LOOK_FOR_RESTART_S = 1.0
 _GONE = (OSError, asyncio.IncompleteReadError)
 
 
@@ -82,6 +83,7 @@ class LocalReporter:
     def __init__(self, folder: Path, welcome: local.Welcome) -> None:
         self.folder = folder
         self.welcome = welcome
+        self._socket_made_ns = _socket_made_ns(folder)
 
     @classmethod
     async def find(
@@ -90,13 +92,8 @@ class LocalReporter:
         """The one at `state_dir`, or else the user's own or root's for this pool."""
         settings = _ReporterLocation.load(node=node, state_dir=state_dir)
         if folder := settings.state_dir:
-            return await cls._greet(folder)
-        found = []
-        # After a rename, the former folder's socket is a link to the present one's.
-        sockets = (f / state_folders.SOCKET_NAME for f in state_folders.default_folders(prefix))
-        for folder in dict.fromkeys(path.resolve().parent for path in sockets):
-            with contextlib.suppress(NoReporterError):
-                found.append(await cls._greet(folder))
+            return await cls._greet(state_folders.present_folder(folder))
+        found = await cls._greet_all(state_folders.default_folders(prefix))
         wanted = settings.node or socket.gethostname()
         if named := [reporter for reporter in found if reporter.welcome.node == wanted]:
             return named[0]
@@ -109,6 +106,31 @@ class LocalReporter:
             )
         names = ", ".join(reporter.welcome.node for reporter in found)
         raise NoReporterError(f"this machine's reporters are {names}; choose one with --node")
+
+    async def wait_renamed(self, node: str) -> None:
+        """Returns, with `folder` and `welcome` brought up to date, once it has left that name."""
+        while self.welcome.node == node:
+            await asyncio.sleep(_LOOK_FOR_RESTART_S)
+            # A greeting syncs the reporter's disk, so it is sent only after a restart.
+            made_ns = _socket_made_ns(self.folder)
+            if made_ns is not None and made_ns == self._socket_made_ns:
+                continue
+            folders = [self.folder, *state_folders.default_folders(self.welcome.prefix)]
+            for found in await self._greet_all(folders):
+                is_same_pool = found.welcome.prefix == self.welcome.prefix
+                if is_same_pool and node in (found.welcome.node, *found.welcome.former_names):
+                    self.folder = found.folder
+                    self.welcome = found.welcome
+                    self._socket_made_ns = found._socket_made_ns
+                    break
+
+    @classmethod
+    async def _greet_all(cls, folders: list[Path]) -> list[Self]:
+        found = []
+        for folder in dict.fromkeys(state_folders.present_folder(f).resolve() for f in folders):
+            with contextlib.suppress(NoReporterError):
+                found.append(await cls._greet(folder))
+        return found
 
     @classmethod
     async def _greet(cls, folder: Path) -> Self:
@@ -277,6 +299,12 @@ async def _persistently(folder: Path, call: local.Call) -> tuple[_Connection, lo
             unanswered.pop_all()
             return connection, reply
         await asyncio.sleep(_RETRY_S)
+
+
+def _socket_made_ns(folder: Path) -> int | None:
+    with contextlib.suppress(OSError):
+        return (folder / state_folders.SOCKET_NAME).stat().st_ctime_ns
+    return None
 
 
 def _detail(reply: local.Reply) -> str:

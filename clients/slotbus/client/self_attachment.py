@@ -7,12 +7,12 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Awaitable, Callable
 
 from slotbus.client import cuda
 from slotbus.client.errors import CudaInitialisedError, InvalidError
 from slotbus.client.lease import AsyncLease
 from slotbus.client.local import LocalReporter, RefusedError, SlotHandle, TakenError
+from slotbus.client.renames import Acquire, acquire_here
 from slotbus.client.terms import Terms
 
 # A process is in one slot at most. By pid, because a forked child is a process of its own.
@@ -21,9 +21,7 @@ _slot_locks: dict[int, threading.Lock] = {}
 log = logging.getLogger("slotbus.client")
 
 
-async def acquire_local(
-    prefix: str, terms: Terms, acquire: Callable[[Terms], Awaitable[AsyncLease]]
-) -> AsyncLease:
+async def acquire_local(prefix: str, terms: Terms, acquire: Acquire) -> AsyncLease:
     if terms.get("count") not in (None, 1):
         raise InvalidError("local=True puts this process in one slot, so count must be 1")
     slot_lock = _slot_locks.setdefault(os.getpid(), threading.Lock())
@@ -33,7 +31,7 @@ async def acquire_local(
     try:
         _refuse_if_too_late()
         reporter = await LocalReporter.find(prefix, node=terms.get("node"))
-        lease = await acquire(reporter.terms_here(terms, prefix))
+        lease = await acquire_here(reporter, reporter.terms_here(terms, prefix), acquire)
         _refuse_if_too_late()  # another thread may have begun during the wait
         attached = await reporter.attach(
             lease.request_id,

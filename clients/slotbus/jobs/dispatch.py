@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from slotbus.client import AsyncClient, Terms
-from slotbus.client.local import LocalReporter
 from slotbus.client.tracker import OnQueued
 from slotbus.jobs.command import ENDING_SIGNALS
 from slotbus.jobs.log_files import note_places
@@ -29,16 +28,6 @@ def on_signals(handle: Callable[[int], None]) -> None:
     for number in (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2):
         if signal.getsignal(number) != signal.SIG_IGN:
             asyncio.get_running_loop().add_signal_handler(number, handle, number)
-
-
-async def where_allowed(terms: Terms, machines: Machines, *, anywhere: bool) -> Terms:
-    if anywhere:
-        # Its user has chosen the machine, so a job with no GPU may run there too.
-        return {"gpu_resources": True, **terms} if terms.get("node") else terms
-    node = terms.get("node")
-    state_dir = machines.state_dir
-    reporter = await LocalReporter.find(machines.prefix, node=node, state_dir=state_dir)
-    return reporter.terms_here(terms, machines.prefix)
 
 
 class RemoteRun:
@@ -70,7 +59,7 @@ class RemoteRun:
         return RunResult(128 + interruptions[0]) if work.cancelled() else work.result()
 
     async def _run(self, terms: Terms, on_queued: OnQueued) -> RunResult:
-        lease = await self._client.acquire(on_queued=on_queued, **terms)
+        lease = await self._machines.acquire(self._client, terms, on_queued)
         nodes = [slot.node for slot in lease.slots]
         places = await Addresses(self._client.nodes).places(nodes)
         is_alone = len(nodes) == 1 and not self._task.detach

@@ -8,8 +8,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
 from slotbus.bus import AccessDeniedError
-from slotbus.client import Node
+from slotbus.client import AsyncClient, AsyncLease, Node, Terms
 from slotbus.client.local import LocalReporter, NoReporterError
+from slotbus.client.renames import acquire_here
+from slotbus.client.tracker import OnQueued
 from slotbus.jobs import frames, ssh
 from slotbus.jobs.frames import Failure
 from slotbus.jobs.link import Link, MachineError
@@ -52,6 +54,22 @@ class Machines:
         is_attended = may_ask and _has_terminal()
         self._say = say if is_attended else None
         self._logins = asyncio.Semaphore(1 if is_attended else _LOGINS_AT_ONCE)
+        self._only: LocalReporter | None = None
+
+    async def where_allowed(self, terms: Terms, *, anywhere: bool) -> Terms:
+        """The terms for `acquire`. Without `anywhere`, they are for this machine only."""
+        if anywhere:
+            # Its user has chosen the machine, so a job with no GPU may run there too.
+            return {"gpu_resources": True, **terms} if terms.get("node") else terms
+        node = terms.get("node")
+        self._only = await LocalReporter.find(self.prefix, node=node, state_dir=self.state_dir)
+        return self._only.terms_here(terms, self.prefix)
+
+    async def acquire(self, client: AsyncClient, terms: Terms, on_queued: OnQueued) -> AsyncLease:
+        async def ask(asked: Terms) -> AsyncLease:
+            return await client.acquire(on_queued=on_queued, **asked)
+
+        return await (acquire_here(self._only, terms, ask) if self._only else ask(terms))
 
     async def is_here(self, node: str) -> bool:
         try:

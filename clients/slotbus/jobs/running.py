@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from slotbus.client import AsyncClient, AsyncLease, Terms
 from slotbus.client.local import LocalReporter, RefusedError, SlotHandle, TakenError
+from slotbus.client.renames import acquire_here
 from slotbus.client.tracker import OnQueued
 from slotbus.jobs.command import Command
 from slotbus.messages.local import Told
@@ -86,7 +87,9 @@ async def run_in_new_lease(
     """Waits for a slot on the reporter's machine. Closes the client."""
     try:
         here = job.reporter.terms_here(terms, client.settings.prefix)
-        lease = await client.acquire(on_queued=on_queued, **here)
+        lease = await acquire_here(
+            job.reporter, here, lambda t: client.acquire(on_queued=on_queued, **t)
+        )
         lease.on_change(lambda changed: _pass_on_notice(job, changed))
         try:
             exit_status = await lead_slot(job, lease.request_id, lease.token, 0)

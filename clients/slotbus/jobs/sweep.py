@@ -132,7 +132,9 @@ class Sweep:
             while True:
                 try:
                     usable = await self._without_avoided(terms)
-                    return await self._client.acquire(on_queued=self._watcher.on_queued, **usable)
+                    return await self._machines.acquire(
+                        self._client, usable, self._watcher.on_queued
+                    )
                 except NoAnswerError:
                     if not self._has_been_answered:
                         raise

@@ -10,6 +10,8 @@ from urllib.parse import quote
 from platformdirs import user_state_path
 
 SOCKET_NAME = "reporter.sock"
+FORWARDED_SOCKET_NAME = "forwarded.sock"
+"""What the socket in a reporter's former folder links to, in its present one."""
 SYSTEM_ROOT = Path("/var/lib/slotbus")
 _LONGEST_NAME = 200
 
@@ -30,12 +32,19 @@ def default_folders(prefix: str) -> list[Path]:
     return found
 
 
+def present_folder(folder: Path) -> Path:
+    """Where the folder's reporter is now. That is the folder itself, unless it has moved."""
+    with contextlib.suppress(OSError):
+        return folder / (folder / SOCKET_NAME).readlink().parent
+    return folder
+
+
 @contextlib.contextmanager
-def socket_address(folder: Path) -> Iterator[str]:
+def socket_address(folder: Path, name: str = SOCKET_NAME) -> Iterator[str]:
     """An address holds only 107 bytes, so this one goes through a descriptor of the folder."""
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
-        yield f"/proc/self/fd/{descriptor}/{SOCKET_NAME}"
+        yield f"/proc/self/fd/{descriptor}/{name}"
     finally:
         os.close(descriptor)
 

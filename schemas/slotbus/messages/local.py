@@ -57,6 +57,7 @@ class Welcome(Message):
     isolation: Name
     caveat: str = Field("", description="Why jobs are not confined, if they are not")
     refusal: str = Field("", description="Why this caller can start nothing now")
+    former_names: list[Name] = Field([], description="What the node was called before")
 
 
 class Started(Message):

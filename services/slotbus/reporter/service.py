@@ -11,7 +11,7 @@ import secrets
 from slotbus.bus import Bus, BusSettings
 from slotbus.devices.monitor import MachineMonitor
 from slotbus.isolation import choose_isolator, find_sandboxes, open_sandbox, processes
-from slotbus.messages import Heartbeat, Inventory
+from slotbus.messages import Heartbeat, Inventory, local
 from slotbus.messages.inventory import REFUSAL_PREFIX
 from slotbus.messages.nodes import HEARTBEAT_INTERVAL_S
 from slotbus.reporter.identity import SANDBOX_NAME
@@ -20,13 +20,13 @@ from slotbus.reporter.recovery import Recovery
 from slotbus.reporter.settings import ReporterSettings
 from slotbus.reporter.slot_events import as_text
 from slotbus.reporter.slots import SlotTimeouts
-from slotbus.reporter.socket_server import SocketServer
+from slotbus.reporter.socket_server import Caller, SocketServer
 from slotbus.reporter.state_folder import StateFolder
 from slotbus.reporter.supervisor import Supervisor
 from slotbus.reporter.uplink import Uplink
 from slotbus.runtime.failures import Failures
 from slotbus.runtime.logs import get_logger
-from slotbus.runtime.state_folders import default_folder
+from slotbus.runtime.state_folders import FORWARDED_SOCKET_NAME, default_folder
 from slotbus.runtime.vitals import Vitals
 
 _LEAST_BETWEEN_HEARTBEATS_S = 0.02
@@ -76,11 +76,19 @@ class Reporter:
             self._server = SocketServer(
                 self._folder.path, supervisor.on_call, supervisor.on_hang_up, self._failures
             )
+            self._forwarded = SocketServer(
+                self._folder.path,
+                self._on_forwarded_call,
+                supervisor.on_hang_up,
+                self._failures,
+                FORWARDED_SOCKET_NAME,
+            )
             self._uplink = Uplink(self._bus, [self._node], self._vitals, supervisor.on_cluster)
             self._metrics = ReporterMetrics(supervisor.outcomes)
             self._vitals.registry.register(self._metrics)
             stack.callback(self._server.close)
-            await self._server.listen()
+            stack.callback(self._forwarded.close)
+            await self._listen()
             await self._uplink.open()
             stack.push_async_callback(self._say_farewell)
             async with asyncio.TaskGroup() as tasks:
@@ -101,6 +109,20 @@ class Reporter:
         )
         supervisor.start(snapshot, found)
         return supervisor
+
+    async def _listen(self) -> None:
+        await self._server.listen()
+        if self._supervisor.state.former_folders:
+            await self._forwarded.listen()
+        else:
+            self._forwarded.close()
+
+    def _on_forwarded_call(self, caller: Caller, call: local.Call) -> None:
+        """A client of the first release would take each folder that greets it for a reporter."""
+        if isinstance(call, local.Hello):
+            caller.refuse(f"it has moved to {self._folder.path}")
+        else:
+            self._supervisor.on_call(caller, call)
 
     def _is_leased(self, pid: int) -> bool:
         if self._has_recovered:
@@ -135,7 +157,7 @@ class Reporter:
         while True:
             with self._failures.contained("watching jobs"):
                 self._supervisor.poll()
-            await self._server.listen()
+            await self._listen()
             self._vitals.progress("watching jobs")
             slots = self._supervisor.book.slots.values()
             if any(slot.phase == "stopping" for slot in slots):

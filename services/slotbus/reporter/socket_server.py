@@ -54,9 +54,10 @@ class SocketServer:
         on_call: Callable[[Caller, local.Call], None],
         on_hang_up: Callable[[Caller], None],
         failures: Failures,
+        name: str = SOCKET_NAME,
     ) -> None:
         self.problem: str | None = None
-        self._folder = folder
+        self._path = folder / name
         self._on_call = on_call
         self._on_hang_up = on_hang_up
         self._failures = failures
@@ -66,14 +67,14 @@ class SocketServer:
 
     async def listen(self) -> None:
         """Does nothing while it listens. A read-only folder is a `problem`, to be tried again."""
-        path = self._folder / SOCKET_NAME
+        path = self._path
         if self._server and path.exists():
             return
         self.close()
         listener = socket.socket(socket.AF_UNIX)
         try:
             path.unlink(missing_ok=True)
-            with socket_address(self._folder) as address:
+            with socket_address(path.parent, path.name) as address:
                 listener.bind(address)
             _open_to_all(path)
         except OSError as error:
@@ -92,7 +93,7 @@ class SocketServer:
         if server:
             server.close()
             with contextlib.suppress(OSError):
-                (self._folder / SOCKET_NAME).unlink()
+                self._path.unlink()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with self._failures.contained("answering a call"), contextlib.closing(writer):

@@ -24,7 +24,7 @@ from slotbus.reporter.identity import ReporterIdentity
 from slotbus.reporter.slot_events import LocalSlot
 from slotbus.runtime.errors import ConfigError
 from slotbus.runtime.logs import get_logger
-from slotbus.runtime.state_folders import SOCKET_NAME
+from slotbus.runtime.state_folders import FORWARDED_SOCKET_NAME, SOCKET_NAME
 
 FORMAT = 1
 STATE_NAME = "state.json"
@@ -73,6 +73,7 @@ class StateFolder:
         self.problem: str | None = None
         """Why the last save failed."""
         self._saved: bytes | None = None
+        self._forwarded_socket = self.path / FORWARDED_SOCKET_NAME
         try:
             _make_folder(self.path)
             self._descriptor = _lock(self.path, _LOCK_WAIT_S)
@@ -151,12 +152,12 @@ class StateFolder:
                         continue
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(SOCKET_NAME, dir_fd=descriptor)
-                    os.symlink(self.path / SOCKET_NAME, SOCKET_NAME, dir_fd=descriptor)
+                    os.symlink(self._forwarded_socket, SOCKET_NAME, dir_fd=descriptor)
 
     def stop_forwarding(self, folders: Iterable[str]) -> None:
         for folder in map(Path, folders):
             with contextlib.suppress(OSError):
-                if (folder / SOCKET_NAME).readlink() == self.path / SOCKET_NAME:
+                if (folder / SOCKET_NAME).readlink() == self._forwarded_socket:
                     (folder / SOCKET_NAME).unlink()
                     folder.rmdir()
 

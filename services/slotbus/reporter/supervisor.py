@@ -215,6 +215,7 @@ class Supervisor:
             isolation=self._isolator.mode,
             caveat="" if is_confining else ev.as_text(self._isolator.caveat),
             refusal=ev.as_text(self._refusal_for(caller) or ""),
+            former_names=self.state.former_names,
         )
 
     def _refusal_for(self, caller: Caller) -> str | None:
