@@ -38,8 +38,7 @@ def _sender(_, message, *__):
 
 
 def _decided_on(_, decision):
-    # An error in a preemption costs the request that it is for, which is not the subject.
-    return None if decision.get("for_id") else decision.get("id")
+    return decision.get("id")
 
 
 REQUEST_SITES = (

@@ -194,7 +194,9 @@ class LeaderState:
         except MessageError as error:
             self._refuse(topic, record, error)
         except Exception as error:
-            core.on_fault(_HANDLING, (topic, record.offset), error, is_torn=core.abandon_input())
+            core.guard.on_fault(
+                _HANDLING, (topic, record.offset), error, is_torn=core.abandon_input()
+            )
             self._refuse(topic, record, MessageError(replies.FAULTY))
         return True
 

@@ -3,7 +3,6 @@
 Each batch carries a bounded number of them, and checks a bounded number of nodes for lag.
 """
 
-import functools
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -78,9 +77,7 @@ class NodeUpdates:
         node = self._unchecked.pop()
         self._core.budget.spent += 3 + len(node.slots) // 8
         if self._state.fleet.is_current(node):
-            self._core.guarded(
-                "checking a node's row", node.name, functools.partial(self._check, node)
-            )
+            self._core.guard.run("checking a node's row", node.name, self._check, node)
 
     def _check(self, node: Node) -> None:
         """A row that lags means a lost message, or an old one that a paused leader put on top."""
@@ -106,7 +103,7 @@ class NodeUpdates:
                 envelopes.append(self._envelope(topics.ATTACHMENTS, name, message))
 
         self._attached_at[name] = now
-        self._core.guarded("writing a node's attachments", name, attach)
+        self._core.guard.run("writing a node's attachments", name, attach)
 
     def _assign_next(self, envelopes: list[Envelope], now: float) -> None:
         name, node = self._owed.popitem(last=False)
@@ -119,7 +116,7 @@ class NodeUpdates:
             envelopes.append(self._envelope(topics.ASSIGNMENTS, name, message))
 
         self._assigned[name] = (self._state.seq, now)
-        self._core.guarded("writing a node's assignment", name, assign)
+        self._core.guard.run("writing a node's assignment", name, assign)
 
     def _envelope(self, topic: str, name: str, message: Outgoing) -> Envelope:
         key = name.encode()

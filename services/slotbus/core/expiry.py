@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable
 
 from slotbus.core.applier import Applier
-from slotbus.core.queueing.scheduler import Scheduler
+from slotbus.core.guard import Guard
+from slotbus.core.proposals import Proposals
 from slotbus.core.replies import SEARCHING
 from slotbus.core.state.leases import Waiting
 from slotbus.core.timers import Timers
@@ -18,16 +19,11 @@ _RETRY_AFTER_FAULT_S = 5.0
 
 
 class Expiry:
-    def __init__(
-        self,
-        applier: Applier,
-        scheduler: Callable[[], Scheduler],
-        guarded: Callable[[str, str, Callable[[], object]], bool],
-    ) -> None:
+    def __init__(self, applier: Applier, guard: Guard, proposals: Proposals) -> None:
         self._applier = applier
         self._state = applier.state
-        self._scheduler = scheduler
-        self._guarded = guarded
+        self._guard = guard
+        self._proposals = proposals
         self._read_until = -math.inf
 
     def step(self, requests_read_until: float) -> bool:
@@ -49,7 +45,7 @@ class Expiry:
         if (request_id := timers.pop_due(now)) is None:
             return False
         self._applier.budget.charge(8)
-        if not self._guarded("ending what ran out of time", request_id, lambda: handle(request_id)):
+        if not self._guard.run("ending what ran out of time", request_id, handle, request_id):
             timers.set(request_id, now + _RETRY_AFTER_FAULT_S)
         return True
 
@@ -89,7 +85,7 @@ class Expiry:
         wait_s = waiting.terms.wait_s
         why: list[Explanation | Waiting | None] = [waiting]
         # If explaining fails, the request is still rejected, with the reason that it first had.
-        self._guarded(
+        self._guard.run(
             "explaining a request", request_id, lambda: why.append(self._why_now(waiting))
         )
         if why[-1] is None and wall < waiting.at + wait_s + _LONGEST_SEARCH_S:
@@ -101,7 +97,7 @@ class Expiry:
 
     def _why_now(self, waiting: Waiting) -> Explanation | Waiting | None:
         """None if its first search has yet to end."""
-        scheduler = self._scheduler()
+        scheduler = self._proposals.scheduler
         is_ready = scheduler.catch_up()
         group = self._state.queue.class_of(waiting.terms)
         if waiting.reason == SEARCHING and (not is_ready or scheduler.dispatch.is_undecided(group)):

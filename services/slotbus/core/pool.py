@@ -4,26 +4,23 @@ Output gathers in `applier`. A leader calls `budget.begin_turn`, and each method
 turn's work is spent and says so; a simulator never does, so each runs to its end.
 """
 
-import functools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 
-from slotbus.core import replies
 from slotbus.core.applier import Applier, Clock
 from slotbus.core.budget import Budget, RoundRobin, Search, SearchError, Task
 from slotbus.core.expiry import Expiry
-from slotbus.core.faults import Faults, TornStateError
+from slotbus.core.faults import Faults
+from slotbus.core.guard import Guard
 from slotbus.core.intake import Intake, SearchAllowance
 from slotbus.core.operations import Operations
-from slotbus.core.queueing.dispatch import Placement
-from slotbus.core.queueing.preemption import Preempt
+from slotbus.core.proposals import Proposals
 from slotbus.core.queueing.scheduler import Scheduler
 from slotbus.core.reconcile import Reconciler
 from slotbus.core.state.node import Node
 from slotbus.core.state.pool_state import PoolState
 from slotbus.core.timers import Timers
-from slotbus.core.verify import OverbookedError
 from slotbus.messages import ClientMessage, Command, NodeRow, Request, RowUpdate, ledger
 
 # New requests may hold up the inputs behind them for this much work in all, and for a little more
@@ -33,10 +30,6 @@ _CREDIT_PER_INPUT = 500
 _MOST_WORK_AT_ONCE = 20_000
 
 _RETRY_NODE_S = 5.0
-_REBUILD_EVERY_S = 10.0
-_PAUSE_AFTER_FAULT_S = 1.0
-_SCHEDULING = "scheduling"
-_RECONCILING = "reconciling a node"
 
 
 class Core:
@@ -48,11 +41,12 @@ class Core:
         self.budget = Budget()
         self.faults = faults or Faults()
         self.applier = Applier(state, clock, self.budget)
-        self.scheduler = Scheduler(state, self.budget, self.faults)
+        self.guard = Guard(self.applier, self.faults)
         self.operations = Operations(self.applier)
         self.reconciler = Reconciler(self.applier)
+        self._proposals = Proposals(self.applier, self.guard)
         self._intake = Intake(self.applier)
-        self._expiry = Expiry(self.applier, lambda: self.scheduler, self.guarded)
+        self._expiry = Expiry(self.applier, self.guard, self._proposals)
         self._untimed = [*state.leases, *state.queue.ids()]  # inherited, and with no timers yet
         self._unreconciled: OrderedDict[Node, None] = OrderedDict()
         self._reconciling: tuple[Node, Task[None]] | None = None
@@ -60,17 +54,19 @@ class Core:
         self._command: Task[None] | None = None
         self._input_began_at: int | None = None  # the seq
         self._credit = _MOST_CREDIT
-        self._rebuilt_at = -math.inf
-        self._paused_until: dict[str, float] = {}
         self._activities = RoundRobin(
             self.budget,
             self._set_inherited_timers,
             self._reconcile,
-            self._dispatch,
-            lambda: self._schedule("searching aside", self.scheduler.dispatch.step_aside),
-            lambda: self._schedule("reserving", lambda _: self.scheduler.reservation.advance()),
-            lambda: self._schedule("preempting", self.scheduler.preemption.step),
+            self._proposals.dispatch,
+            self._proposals.search_aside,
+            self._proposals.reserve,
+            self._proposals.preempt,
         )
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self._proposals.scheduler
 
     def on_time(self, clock: Clock) -> None:
         self.applier.clock = clock
@@ -84,7 +80,7 @@ class Core:
         budget = self.budget
         search = None
         if isinstance(message, Request) and self._intake.needs_search(message, decided=decided):
-            if not self._catch_up():
+            if not self._proposals.catch_up():
                 return False
             is_settled = not self.state.queue or self._dispatch_first()
             if not is_settled and self._credit > 0:
@@ -92,17 +88,17 @@ class Core:
             most_work = (
                 min(self._credit, _MOST_WORK_AT_ONCE) if budget.limit < math.inf else math.inf
             )
-            search = SearchAllowance(self.scheduler, most_work, is_settled)
+            search = SearchAllowance(self._proposals.scheduler, most_work, is_settled)
         began = budget.spent
         self._input_began_at = self.state.seq
         try:
             self._intake.handle(message, search, decided=decided)
         except SearchError as error:
-            if error.args[0] is None:
+            if search is None or error.args[0] is None:
                 raise
-            # The bug is another request's, which this one's search came across.
-            self._on_scheduling_fault(_SCHEDULING, error)
-            return self.on_message(message, decided=decided)
+            # The bug is another request's, which this one's search came across. This one waits.
+            self._proposals.on_fault("searching", error)
+            self._intake.handle(message, search._replace(most_work=0), decided=decided)
         self._input_began_at = None
         credit = self._credit + _CREDIT_PER_INPUT - (budget.spent - began)
         self._credit = _MOST_CREDIT if credit > _MOST_CREDIT else max(credit, -_MOST_WORK_AT_ONCE)
@@ -164,38 +160,15 @@ class Core:
                 self.applier.tell(decision["reply"], decision["answer"])
             elif (request_id := str(decision.get("id", ""))) and request_id not in answered:
                 answered.add(request_id)
-                repeat = functools.partial(self.applier.repeat, request_id)
-                self.guarded("answering again", request_id, repeat)
+                self.guard.run("answering again", request_id, self.applier.repeat, request_id)
             if self.budget.charge(1):
                 yield
-
-    def guarded(self, activity: str, subject: str, step: Callable[[], object]) -> bool:
-        """Take a step that concerns one subject. False if it failed, or is in quarantine."""
-        if self.faults.is_quarantined(activity, subject, self.applier.clock.now):
-            return False
-        try:
-            step()
-        except Exception as error:
-            self.on_fault(activity, subject, error, is_torn=self.applier.is_torn)
-            return False
-        return True
-
-    def on_fault(
-        self, activity: str, subject: Hashable, error: Exception, *, is_torn: bool
-    ) -> None:
-        if isinstance(error, TornStateError):
-            raise error
-        self.budget.charge(200)
-        self.faults.note(activity, subject, error)
-        if is_torn:
-            self.faults.quarantine(activity, subject, self.applier.clock.now)
-            raise TornStateError(f"{activity}: {subject}") from error
 
     def _set_inherited_timers(self) -> bool:
         if not self._untimed:
             return False
         request_id = self._untimed.pop()
-        self.guarded("setting timers", request_id, lambda: self.applier.inherit(request_id))
+        self.guard.run("setting timers", request_id, self.applier.inherit, request_id)
         return True
 
     def _reconcile(self) -> bool:
@@ -204,7 +177,7 @@ class Core:
                 return False
             node, _ = self._unreconciled.popitem(last=False)
             self._reconciling = (node, Task(self.reconciler.reconcile(node)))
-        (node, task) = self._reconciling
+        node, task = self._reconciling
         self._reconciling = None
 
         def advance() -> None:
@@ -212,22 +185,12 @@ class Core:
                 self._reconciling = (node, task)
 
         # A node whose report cannot be handled may run anything, so it gets no grants.
-        is_faulty = not self.guarded(_RECONCILING, node.name, advance)
+        is_faulty = not self.guard.run("reconciling a node", node.name, advance)
         if is_faulty:
             self._faulty_nodes.set(node.name, self.applier.clock.now + _RETRY_NODE_S)
         if self._reconciling is None and node.is_faulty != is_faulty and node.machine:
             self.state.fleet.set_faulty(node, is_faulty=is_faulty)
         return True
-
-    def _catch_up(self) -> bool:
-        try:
-            return self.scheduler.catch_up()
-        except Exception as error:
-            self._on_scheduling_fault(_SCHEDULING, error)
-            return not self.budget.is_spent
-
-    def _dispatch(self) -> bool:
-        return self._schedule("dispatching", self.scheduler.dispatch.step)
 
     def _dispatch_first(self) -> bool:
         """Start what waits and may start, within the credit. True once nothing more can."""
@@ -238,79 +201,9 @@ class Core:
             budget.limit = min(turn_limit, began + self._credit)
         try:
             while not budget.is_spent:
-                if not self._dispatch():
+                if not self._proposals.dispatch():
                     return True
             return False
         finally:
             self._credit -= budget.spent - began
             budget.limit = turn_limit
-
-    def _schedule(self, activity: str, step: Callable[[float], Placement | Preempt | bool]) -> bool:
-        """Take one step of the scheduler, and decide on what it proposes."""
-        clock = self.applier.clock
-        if self._paused_until and self._paused_until.get(activity, clock.now) > clock.now:
-            return False
-        try:
-            if not self.scheduler.catch_up():
-                return True
-            proposal = bool(self.state.queue) and step(clock.wall)
-        except Exception as error:
-            self._on_scheduling_fault(activity, error)
-            return True
-        if isinstance(proposal, Placement):
-            request_id = proposal.waiting.id
-            if not self.guarded("granting", request_id, lambda: self._start(proposal)):
-                self._reject(request_id)
-        if isinstance(proposal, Preempt):
-            request_id = proposal.victim.id
-            if not self.guarded("preempting", request_id, lambda: self._evict(proposal)):
-                self.scheduler.preemption.spare(proposal)
-        return bool(proposal)
-
-    def _start(self, start: Placement) -> None:
-        """A search that took several turns may have been overtaken. It is then made again."""
-        if self.state.queue.get(start.waiting.id) is not start.waiting:
-            return
-        if self.scheduler.is_outdated(start):
-            self.scheduler.retry(start)
-            return
-        try:
-            self.applier.grant(start.waiting, start.slots)
-        except OverbookedError:
-            if self.scheduler.is_current(start):
-                raise
-            self.scheduler.retry(start)
-
-    def _evict(self, proposal: Preempt) -> None:
-        waiting, victim, detail = proposal
-        lease = self.state.leases.get(victim.id)
-        if lease and lease.token == victim.token and self.state.queue.get(waiting.id):
-            grace_s = self.state.settings.preemption_grace_s
-            self.applier.evict(lease, "preempted", detail, grace_s, waiting.id)
-
-    def _reject(self, request_id: str) -> None:
-        if waiting := self.state.queue.get(request_id):
-            reject = functools.partial(
-                self.applier.close, waiting, "rejected", "internal", replies.FAULTY
-            )
-            if not self.guarded("rejecting", request_id, reject):
-                self._pause("dispatching")
-
-    def _on_scheduling_fault(self, activity: str, error: Exception) -> None:
-        """Searches only read the state, so it is whole. The scheduler's indexes may not be."""
-        request_id = error.args[0] if isinstance(error, SearchError) else None
-        self.on_fault(_SCHEDULING, request_id or activity, error, is_torn=False)
-        if request_id is None:
-            self._pause(activity)
-        else:
-            self._reject(request_id)
-        now = self.applier.clock.now
-        if now >= self._rebuilt_at + _REBUILD_EVERY_S:
-            self._rebuilt_at = now
-            self.scheduler = Scheduler(self.state, self.budget, self.faults)
-        else:
-            self.scheduler.abandon_searches()
-
-    def _pause(self, activity: str) -> None:
-        """So that a fault with nobody to blame does not take every turn."""
-        self._paused_until[activity] = self.applier.clock.now + _PAUSE_AFTER_FAULT_S

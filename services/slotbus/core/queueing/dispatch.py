@@ -15,16 +15,13 @@ import numpy as np
 
 from slotbus.core.budget import Search, Task
 from slotbus.core.placement import node_index
-from slotbus.core.placement.columns import Mask, Rows
-from slotbus.core.placement.vacancies import only_gpus
 from slotbus.core.queueing import class_index as columns
 from slotbus.core.queueing.admission import Admission, Applicant, Refusal
 from slotbus.core.queueing.class_index import most_room
 from slotbus.core.queueing.context import SchedulingContext
+from slotbus.core.queueing.pruning import Pruning
 from slotbus.core.state.leases import EquivalenceClass, Waiting
 from slotbus.core.state.slots import Slots
-from slotbus.core.state.terms import Shape
-from slotbus.resources import GPU
 
 _PATIENCE = 200_000
 _SHORT_SEARCH = 3000
@@ -46,6 +43,7 @@ class Dispatch:
         self._context = context
         self._classes = context.classes
         self._admission = admission
+        self._pruning = Pruning(context, admission)
         self._task: Task[Placement | None] | None = None
         self._aside: dict[int, tuple[EquivalenceClass, Task[Placement | None]]] = {}  # by EFFORT
         self._group: EquivalenceClass | None = None  # that `_task` is for
@@ -276,7 +274,7 @@ class Dispatch:
             classes.flags[columns.TRY][row] = classes.flags[columns.AWAKE][row] = True
             return outcome
         if outcome.kind == "over_quota":
-            self._hold_back_by_quota(row, waiting, outcome)
+            self._pruning.hold_back_by_quota(row, waiting, outcome)
         elif outcome.kind != "no_room":
             flag = columns.OVER_QUOTA if outcome.kind == "nothing_to_borrow" else columns.KEPT
             classes.flags[flag][row] = True
@@ -284,115 +282,5 @@ class Dispatch:
             self._version = -1  # to work out when the reservation may move
         # Nodes may have been freed since a search aside began, so it says nothing of others.
         if outcome.kind != "over_quota" and not is_aside and classes.flags[columns.TRY].any():
-            yield from self._rule_out_alike(group, outcome, wall)
+            yield from self._pruning.rule_out_alike(group, outcome, wall)
         return None
-
-    def _hold_back_by_quota(self, row: int, waiting: Waiting, refusal: Refusal) -> None:
-        """With it go the tenant's other classes that need the part that is kept."""
-        classes = self._classes
-        rows = np.array([row])
-        if (holder := refusal.other) and not refusal.depends_on_node:
-            others = self._admission.fairness.rows_of(waiting.terms.tenant)
-            is_bound = classes.numbers[columns.PRIORITY][others] <= holder.terms.priority
-            is_bound &= classes.numbers[columns.SEQ][others] != holder.seq
-            is_bound &= (
-                ~classes.flags[columns.NOMINATED][others] & classes.flags[columns.TRY][others]
-            )
-            rows = np.append(rows, others[is_bound & ~classes.within(others, refusal.left)])
-        classes.flags[columns.OVER_QUOTA][rows] = True
-        if self._context.state.tenants.may_borrow(waiting.terms.tenant):
-            classes.numbers[columns.TIER][rows] = columns.BORROWING
-            classes.wake(rows)
-        elif not refusal.depends_on_node:
-            classes.numbers[columns.TIER][rows] = columns.BARRED
-            classes.settle(rows)
-
-    def _rule_out_alike(
-        self, group: EquivalenceClass, refusal: Refusal, wall: float
-    ) -> Search[None]:
-        context = self._context
-        classes = self._classes
-        shape = group.terms.shape
-        if refusal.kind == "behind":
-            rows = np.flatnonzero(classes.flags[columns.TRY])
-            self._keep_back(rows[self._is_bound(rows, refusal, wall)])
-            return
-        admitting = yield from context.filters.admitting(shape)
-        room = most_room(context.nodes, admitting)
-        most = yield from self._most_slots(shape, admitting)
-        spare = (yield from self._most_spare(admitting, refusal)) if refusal.claim else room
-        if (row := classes.rows.get(group)) is None:
-            return
-        rows = classes.family_of(row, classes.flags[columns.TRY])
-        context.budget.charge(classes.cost(3) + classes.cost(40, len(rows)))
-        fails = ~classes.fitting(room, rows)
-        fails |= classes.no_smaller_than(row, rows, ()) & (
-            classes.numbers[columns.COUNT][rows] > most
-        )
-        no_smaller = classes.no_smaller_than(
-            row, rows, (columns.COUNT, columns.CPU, columns.MEMORY)
-        )
-        if refusal.claim is None:
-            classes.settle(rows[fails | no_smaller])
-            return
-        classes.settle(rows[fails])
-        is_kept = ~fails & (no_smaller | ~classes.fitting(spare, rows))
-        self._keep_back(rows[is_kept & self._is_bound(rows, refusal, wall)])
-
-    def _most_slots(self, shape: Shape, admitting: Mask) -> Search[float]:
-        """How many slots with this shape's GPUs fit, whatever else they ask for."""
-        if not shape.is_gang or GPU not in shape.asked:
-            return math.inf
-        gpus = only_gpus(shape)
-        filters = self._context.filters
-        return (yield from filters.most_slots(gpus, filters.room(gpus) * admitting))
-
-    def _most_spare(self, admitting: Mask, refusal: Refusal) -> Search[list[float]]:
-        """As `most_room`, but of a node with a claim on it only what that can spare."""
-        nodes = self._context.nodes
-        reserved = self._admission.reservation.present_claim
-        spares = yield from self._admission.spares(
-            admitting, reserved if reserved is refusal.claim else None, None
-        )
-        others = admitting.copy()
-        others[list(spares)] = False
-        room = most_room(nodes, others)
-        for place, name in enumerate(("cpu", "memory", GPU)):
-            room[place] = max([room[place], *(spare.get(name, 0) for spare in spares.values())])
-        return [*room[:3], math.inf if spares and room[2] > 0 else max(room[3], 0)]
-
-    def _is_bound(self, rows: Rows, refusal: Refusal, wall: float) -> Mask:
-        """Those that certainly must leave alone the room that the refused one had to."""
-        admission = self._admission
-        numbers = self._classes.numbers
-        mask: Mask = ~self._classes.flags[columns.NOMINATED][rows]
-        holder = refusal.other
-        if holder is None or holder.id in admission.nominations.claims:
-            return mask
-        if holder is not admission.holders.holder:
-            return mask & False
-        is_level = numbers[columns.PRIORITY][rows] == holder.terms.priority
-        passes = numbers[columns.PRIORITY][rows] > holder.terms.priority
-        if len(admission.fairness) > 1 and refusal.claim:
-            shares = admission.fairness.shares()
-            theirs = shares[admission.fairness.number_of(holder.terms.tenant)]
-            is_owed = is_level & (shares[numbers[columns.TENANT][rows].astype(np.intp)] < theirs)
-            if not admission.fairness.has_had_a_turn(holder):
-                is_owed &= numbers[columns.COUNT][rows] >= holder.terms.shape.count
-                is_owed &= numbers[columns.GPUS][rows] >= holder.terms.shape.asked.get(GPU, 0)
-            passes |= is_owed
-        borrows = numbers[columns.TIER][rows] == columns.BORROWING
-        is_same_tier = borrows == admission.holders.is_for_borrower
-        # A class in the borrowing tier may yet turn out to be within its quota.
-        mask &= (
-            np.where(is_same_tier, ~passes, borrows)
-            & ~self._classes.flags[columns.OVER_QUOTA][rows]
-        )
-        if refusal.claim and refusal.claim.due is not None:
-            mask &= wall + numbers[columns.SHORTEST][rows] > refusal.claim.due
-        mask &= numbers[columns.SEQ][rows] != holder.seq
-        return mask
-
-    def _keep_back(self, rows: Rows) -> None:
-        self._classes.settle(rows)
-        self._classes.flags[columns.KEPT][rows] = True

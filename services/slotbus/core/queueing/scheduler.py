@@ -99,23 +99,23 @@ class Scheduler:
                 self._run(nominations.recover(waiting, wall), waiting.id, math.inf)
         nominations.due.clear()
 
-    def is_current(self, start: Placement) -> bool:
+    def is_current(self, placement: Placement) -> bool:
         """Whether nothing at all has changed since the search for it began."""
-        return start.seen == (self._state.seq, self._context.nodes.stamp)
+        return placement.seen == (self._state.seq, self._context.nodes.stamp)
 
-    def is_outdated(self, start: Placement) -> bool:
+    def is_outdated(self, placement: Placement) -> bool:
         """Whether one of its nodes has since become another, which its constraints may rule out."""
         nodes = self._context.nodes
-        if nodes.reshaped_at <= start.seen[1]:
+        if nodes.reshaped_at <= placement.seen[1]:
             return False
-        used = nodes.mask_of(slot.node for slot in start.slots)
-        return bool((nodes.numbers[node_index.RESHAPED_AT][used] > start.seen[1]).any())
+        used = nodes.mask_of(slot.node for slot in placement.slots)
+        return bool((nodes.numbers[node_index.RESHAPED_AT][used] > placement.seen[1]).any())
 
-    def retry(self, start: Placement) -> None:
+    def retry(self, placement: Placement) -> None:
         """The proposal was overtaken by events."""
-        self.dispatch.retry(self._state.queue.class_of(start.waiting.terms))
-        if start.waiting.id in self._admission.nominations.claims:
-            self._admission.nominations.due[start.waiting.id] = None
+        self.dispatch.retry(self._state.queue.class_of(placement.waiting.terms))
+        if placement.waiting.id in self._admission.nominations.claims:
+            self._admission.nominations.due[placement.waiting.id] = None
 
     def abandon_searches(self) -> None:
         """Those that are still needed begin again."""

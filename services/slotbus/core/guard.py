@@ -1,0 +1,34 @@
+"""Catches the bugs of one step, so that they cost only its subject. `faults` says how."""
+
+from collections.abc import Callable, Hashable
+
+from slotbus.core.applier import Applier
+from slotbus.core.faults import Faults, TornStateError
+
+
+class Guard:
+    def __init__(self, applier: Applier, faults: Faults) -> None:
+        self.faults = faults
+        self._applier = applier
+
+    def run(self, activity: str, subject: str, step: Callable[..., object], *args: object) -> bool:
+        """False if the step failed, or its subject is in quarantine."""
+        if self.faults.is_quarantined(activity, subject, self._applier.clock.now):
+            return False
+        try:
+            step(*args)
+        except Exception as error:
+            self.on_fault(activity, subject, error, is_torn=self._applier.is_torn)
+            return False
+        return True
+
+    def on_fault(
+        self, activity: str, subject: Hashable, error: Exception, *, is_torn: bool
+    ) -> None:
+        if isinstance(error, TornStateError):
+            raise error
+        self._applier.budget.charge(200)
+        self.faults.note(activity, subject, error)
+        if is_torn:
+            self.faults.quarantine(activity, subject, self._applier.clock.now)
+            raise TornStateError(f"{activity}: {subject}") from error
