@@ -283,3 +283,23 @@ def test_a_full_or_read_only_state_folder_refuses_new_jobs_and_harms_none(machin
     finally:
         subprocess.run(["umount", "--lazy", folder], check=True)
         machine.reporter.restart().wait_ready()
+
+
+def test_each_drain_and_its_end_are_told_once_to_every_command_in_the_slot(machine):
+    pool = machine.pool
+    lease = new_id("job")
+    script = ("--", "sh", "-c", "echo started; exec sleep 300")
+    commands = []
+    for verb in (("run", "--gpu", 1, "--id", lease), ("exec", lease)):
+        commands.append(command := pool.start(*verb, *script, env=machine.env))
+        command.wait_log("started")
+
+    def told(command):
+        return re.findall("is (no longer being|being) drained", command.log())
+
+    expected = []
+    for verb, words in 2 * [(["drain", "--no-wait"], "being"), (["uncordon"], "no longer being")]:
+        pool.cli(*verb, machine.node)
+        expected.append(words)
+        wait_for(lambda: all(told(one) == expected for one in commands), f"news of the {verb[0]}")
+    commands[0].terminate()

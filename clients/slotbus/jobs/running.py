@@ -19,6 +19,7 @@ _SAY_WAITING_AFTER_S = 5.0
 _LEASE_END_WAIT_S = 2.0
 _RELEASE_WAIT_S = 2.0
 _REMEMBERED_REMARKS = 20
+_WITHDRAWALS = ("reprieved", "node_back")
 
 
 @dataclass
@@ -33,8 +34,13 @@ class LocalJob:
     on_evicted: Callable[[], None] = lambda: None
     _said: list[str] = field(default_factory=list)
 
-    def say(self, text: str) -> None:
-        """The pool and the reporter may both pass on one notice."""
+    def say(self, text: str, *, withdraws: bool = False) -> None:
+        """The pool and the reporter may both pass on one notice, so a repeat is left out.
+
+        After a text that `withdraws` a warning, the same warning is news again.
+        """
+        if withdraws and self._said[-1:] != [text]:
+            self._said = []
         if not any(text in said or said in text for said in self._said):
             self._said = [*self._said[-_REMEMBERED_REMARKS:], text]
             with contextlib.suppress(OSError):  # a job outlives its terminal
@@ -43,7 +49,7 @@ class LocalJob:
     def hear(self, told: Told) -> None:
         if told.ended:
             self.on_evicted()
-        self.say(told.text)
+        self.say(told.text, withdraws=told.withdraws)
 
 
 def supervise(command: Command, main: Callable[[], Awaitable[int]]) -> int:
@@ -142,4 +148,5 @@ async def _run(job: LocalJob, attached: SlotHandle) -> int:
 
 def _pass_on_notice(job: LocalJob, lease: AsyncLease) -> None:
     if lease.notices and not lease.lost:
-        job.say(lease.notices[-1].detail or lease.notices[-1].reason)
+        notice = lease.notices[-1]
+        job.say(notice.detail or notice.reason, withdraws=notice.reason in _WITHDRAWALS)

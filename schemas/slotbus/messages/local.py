@@ -81,6 +81,7 @@ class Told(Message):
     type: Literal["told"] = "told"
     text: str
     ended: bool = Field(False, description="The lease is over and the processes are being stopped")
+    withdraws: bool = Field(False, description="It takes back an earlier warning")
 
 
 class Left(Message):

@@ -144,6 +144,7 @@ class Tell:
     key: SlotKey
     text: str
     ended: bool = False
+    withdraws: bool = False
 
 
 @dataclass(frozen=True)

@@ -183,9 +183,12 @@ class SlotBook:
         slot.is_recovered = False
         if attachment.ended is not None:
             return self._end(key, f"the lease has ended ({attachment.ended})", now)
-        if attachment.notice and attachment.notice != told and slot.phase == "running":
+        if attachment.notice == told or slot.phase != "running":
+            return []
+        if attachment.notice:
             return [Tell(key, attachment.notice)]
-        return []
+        # Only a drain's notice is ever taken back.
+        return [Tell(key, f"{attachment.held['node']} is no longer being drained", withdraws=True)]
 
     def _on_restarted(self, event: Restarted, now: float) -> list[Action]:
         actions: list[Action] = []

@@ -344,8 +344,9 @@ class Supervisor:
             case ev.Signal():
                 self._job(action.key).signal(action.name)
             case ev.Tell():
+                told = local.Told(text=action.text, ended=action.ended, withdraws=action.withdraws)
                 for ask in self._job(action.key).members.keys() & self._callers.keys():
-                    self._callers[ask][0].send(local.Told(text=action.text, ended=action.ended))
+                    self._callers[ask][0].send(told)
             case ev.Settle():
                 self._settle(action.key, slots[action.key])
         return None
