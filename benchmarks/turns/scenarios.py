@@ -23,12 +23,13 @@ MODELS = {"A100": 80 * GIB, "H100": 80 * GIB, "L4": 24 * GIB}
 CHOICES: dict[str, tuple[Any, ...]] = {
     "cards": (8, 8, 4, 16),
     "has_links": (False, True),
+    "core_counts": (2, 2, 1000),
     "ailing": (0.0, 0.05, 0.5),
     "held": ("cards", "shares", "nodes", "gangs"),
     "preemptible": (0.0, 0.5, 1.0),
     "idle": (0.0, 0.01, 0.3),
     "shapes": (0.001, 0.2, 1.0),
-    "asking": ("cards", "shares", "gangs", "racks", "pins", "memory", "any"),
+    "asking": ("cards", "shares", "gangs", "racks", "pins", "sizes", "memory", "any"),
     "priorities": (1, 3, 1000),
     "quotas": ("none", "tight", "borrow"),
     "queue_order": ("fair", "fair", "greedy", "fifo"),
@@ -43,6 +44,7 @@ class Scenario:
     nodes: int
     cards: int = 8
     has_links: bool = False
+    core_counts: int = 2  # how many different ones the machines have
     ailing: float = 0.05  # the part of the machines with a faulty card
     held: str = "cards"  # what the leases are
     preemptible: float = 1.0
@@ -77,7 +79,11 @@ class Scenario:
         ]
         memory = 768 * GIB - chance.randrange(GIB) - version
         machine = {
-            "total": {"cpu": chance.choice([96, 128]), "memory": memory, "gpu": self.cards},
+            "total": {
+                "cpu": 96 + chance.randrange(self.core_counts) / 8,
+                "memory": memory,
+                "gpu": self.cards,
+            },
             "devices": devices,
             "attributes": {"rack": f"r{number // NODES_PER_RACK}", "zone": f"z{number % 3}"},
         }
@@ -100,6 +106,8 @@ class Scenario:
             fields |= chance.choice([{}, {"pack_by": "rack"}, {"spread_by": "rack"}])
         elif kind == "racks":
             fields["constraints"].append(f"rack=r{chance.randrange(self.nodes) // NODES_PER_RACK}")
+        elif kind == "sizes":
+            fields["constraints"] = [f"gpu.memory>={chance.randint(17, 80)}g"]
         elif kind == "pins":
             fields["node"] = f"n{chance.randrange(self.nodes)}"
         else:

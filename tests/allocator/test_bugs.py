@@ -9,12 +9,13 @@ from benchmarks.turns.leader import TimedLeader
 from benchmarks.turns.scenarios import NOW, Scenario
 from slotbus.core import reconcile
 from slotbus.core.applier import Applier
-from slotbus.core.placement import feasibility, trials
-from slotbus.core.placement.node_index import NodeIndex
+from slotbus.core.placement import attribute_index, feasibility, node_index, trials
+from slotbus.core.queueing import node_counts
 from slotbus.core.queueing.admission import Admission
 from slotbus.core.queueing.class_index import ClassIndex
 from slotbus.core.queueing.preemption import Preemption
 from slotbus.core.queueing.preemption_plan import PreemptionPlanner
+from slotbus.core.queueing.reservation import Reservation
 from slotbus.core.state import fleet
 from slotbus.local_kafka import free_port
 from tests.queueing.virtual import VirtualPool, gpu_nodes
@@ -41,8 +42,7 @@ def plant(monkeypatch):
 @pytest.fixture
 def full():
     """One card, for which `cursed` and then `next` wait."""
-    pool = VirtualPool(gpu_nodes(1, gpu=1))
-    pool.expects_faults = True
+    pool = VirtualPool(gpu_nodes(1, gpu=1), expects_faults=True)
     pool.request("held", 1, preemptible=True)
     pool.request("cursed", profile={"gpu": 1, "cpu": 7})
     pool.request("next", 1)
@@ -99,8 +99,7 @@ def test_a_search_for_victims_costs_the_request_that_it_is_for(full, plant):
 
 
 def test_a_victim_that_cannot_be_told_to_leave_is_spared_for_another(plant):
-    pool = VirtualPool(gpu_nodes(1, gpu=2))
-    pool.expects_faults = True
+    pool = VirtualPool(gpu_nodes(1, gpu=2), expects_faults=True)
     pool.fill("spot", 2, preemptible=True)
     plant(Applier, "evict", lambda _, lease, *why: lease.id == "spot1")
 
@@ -117,20 +116,45 @@ def test_a_part_of_the_scheduler_that_always_fails_stops_no_other(full, plant):
     assert full.holds("cursed") and full.core.faults.caught
 
 
-@pytest.mark.parametrize("owner", ["matcher", "index"])
-def test_requests_go_around_a_node_that_the_scheduler_fails_on(plant, monkeypatch, owner):
-    if owner == "matcher":
-        plant(trials, "match", lambda node, *_: node.name == "n0")
-    else:
-        plant(NodeIndex, "_kind_of", lambda _, node, machine: node.name == "n0")
-    monkeypatch.setattr(VirtualPool, "expects_faults", True)
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (trials, "match"),
+        (node_index, "kind_key"),
+        (node_counts, "diagnose"),
+        (attribute_index, "node_values"),
+    ],
+)
+def test_requests_go_around_a_node_that_the_scheduler_fails_on_until_it_no_longer_does(
+    plant, monkeypatch, owner, name
+):
+    plant(owner, name, lambda node, *_: getattr(node, "name", node) == "n0")
+    machines = gpu_nodes(2, gpu=1, attributes={"rack": "a"}, reserved={"ops": {"cpu": 1}})
+    pool = VirtualPool(machines, expects_faults=True)
 
-    assert VirtualPool(gpu_nodes(2)).request("job", 1)["slots"][0]["node"] == "n1"
+    assert pool.request("first", 1, constraints=["rack=a"])["type"] == "granted"
+    assert pool.dry_run(1, count=3)["type"] == "explained" and pool.core.faults.caught
+    pool.request("second", 1, constraints=["rack=a"])
+    monkeypatch.undo()
+    pool.advance(20)
+    assert pool.holds("second")
+
+
+def test_a_lease_that_a_reservation_fails_on_costs_no_waiting_request(plant):
+    pool = VirtualPool(gpu_nodes(2, gpu=2), expects_faults=True)
+    pool.fill("held", 4)
+    pool.request("large", 2)
+    pool.request("small", 1)
+    plant(Reservation, "_expected_end", lambda _, held, began: held.request_id == "held0")
+    pool.advance(20)
+
+    pool.release("held3", "held2")
+
+    assert pool.holds("large") and pool.core.faults.caught
 
 
 def test_a_lease_that_cannot_be_ended_stays_booked_and_is_tried_again(plant, monkeypatch):
-    pool = VirtualPool(gpu_nodes(1, gpu=2))
-    pool.expects_faults = True
+    pool = VirtualPool(gpu_nodes(1, gpu=2), expects_faults=True)
     pool.fill("job", 2, ttl_s=10)
     plant(Applier, "end", lambda _, lease, *why: lease.id == "job0")
 
@@ -142,8 +166,7 @@ def test_a_lease_that_cannot_be_ended_stays_booked_and_is_tried_again(plant, mon
 
 
 def test_a_node_that_cannot_be_reconciled_gets_no_grants_until_it_can(plant, monkeypatch):
-    pool = VirtualPool(gpu_nodes(1))
-    pool.expects_faults = True
+    pool = VirtualPool(gpu_nodes(1), expects_faults=True)
     plant(reconcile, "_troubles_of")
 
     pool.report("n0", applied=0)
@@ -154,10 +177,15 @@ def test_a_node_that_cannot_be_reconciled_gets_no_grants_until_it_can(plant, mon
     assert pool.holds("job")
 
 
-def test_a_row_that_cannot_be_read_costs_its_node_until_the_next_row(plant, monkeypatch):
+@pytest.mark.parametrize(
+    ("owner", "name"), [(fleet, "machine_of"), (fleet.Fleet, "_why_unschedulable")]
+)
+def test_a_row_that_cannot_be_read_costs_its_node_until_the_next_row(
+    plant, monkeypatch, owner, name
+):
     scenario = Scenario(2, idle=1, ailing=0, quotas="none")
     leader = TimedLeader(scenario.state(), NOW)
-    plant(fleet, "machine_of")
+    plant(owner, name)
 
     leader.observe(scenario.row(0, version=2))
     assert leader.leader.core.faults.caught.pop().subject == "n0"
@@ -221,4 +249,9 @@ def test_the_pool_outlives_bugs_that_leave_a_state_half_changed_and_shows_them(p
     wait_for(lambda: "keeps failing" in read("healthz"), "health to show it")
     assert 'slotbus_failures_total{activity="granting"}' in read("metrics")
     assert allocator.is_running and "ZeroDivisionError" in allocator.log()
+    torn = wire.wait_answer("torn-expiry", "granted")
+    assert "a bug" in wire.release(torn)["detail"]
+    reloads = allocator.log().count("event=ready")
+    assert "a bug" in wire.release(torn)["detail"]
+    assert allocator.log().count("event=ready") == reloads
     assert "torn-expiry" in [lease["request_id"] for lease in pool.json("leases")]

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from slotbus.core.budget import Budget, Task
+from slotbus.core.budget import Budget, SearchTask
 from slotbus.core.faults import Faults
 from slotbus.core.placement import policies
 from slotbus.core.placement.policies import policy_names, register_policy
@@ -122,7 +122,7 @@ def test_a_search_among_some_nodes_changes_only_that_answer(policy, gang):
 
     def first_node(among):
         mask = None if among is None else context.nodes.mask_of(among)
-        search = Task(context.placer.place(shape({"gpu": 1}, **gang), mask))
+        search = SearchTask(context.placer.place(shape({"gpu": 1}, **gang), mask))
         assert search.advance(context.budget)
         return search.result and search.result[0].node
 

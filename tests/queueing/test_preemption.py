@@ -164,3 +164,16 @@ def test_only_what_was_borrowed_is_reclaimed():
     assert len(pool.warned()) == 3
     pool.advance(100)
     assert (pool.gpus_of("b"), pool.gpus_of("w")) == (5, 3)
+
+
+def test_room_that_nobody_was_preempted_for_goes_to_the_highest_priority():
+    pool = VirtualPool(gpu_nodes(1))
+    pool.request("victim", 8, preemptible=True, priority=-1)
+    pool.request("preemptor", 1)
+    pool.request("low", 7)
+    pool.advance(2)
+    pool.request("high", 7, priority=9)
+
+    pool.advance(40)
+
+    assert sorted(pool.state.leases) == ["high", "preemptor"]

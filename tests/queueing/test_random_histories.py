@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from slotbus.core.budget import Budget, Task
+from slotbus.core.budget import Budget, SearchTask
 from slotbus.core.faults import Faults
 from slotbus.core.placement.diagnosis import Miss, diagnose
 from slotbus.core.placement.gangs import fit_gang
@@ -78,7 +78,7 @@ def check_waiting(pool, waiting):
     if why.reason in ("reserved", "over_quota"):
         return
     trials = Trials(state, Budget(), Faults())
-    search = Task(fit_gang(trials, [node for node in nodes if not node.unschedulable], shape))
+    search = SearchTask(fit_gang(trials, [node for node in nodes if not node.unschedulable], shape))
     assert search.advance(trials.budget) and search.result is None
     causes = Counter()
     for node in nodes:

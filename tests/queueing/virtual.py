@@ -28,9 +28,8 @@ def gpu_nodes(count, gpu=8, **fields):
 
 
 class VirtualPool:
-    expects_faults = False
-
-    def __init__(self, nodes, **settings):
+    def __init__(self, nodes, expects_faults=False, **settings):
+        self.expects_faults = expects_faults
         self.wall, self.rows, self.answers = 0.0, {}, {}
         self._numbers = itertools.count(1)
         state = PoolState()

@@ -73,6 +73,7 @@ def parse_constraint(text: str) -> Constraint:
     return Constraint(name, "=" if relation == "==" else relation, values)
 
 
+@functools.lru_cache(maxsize=4096)
 def _number(text: str) -> Decimal | None:
     if _DECIMAL.fullmatch(text):
         return Decimal(text)
@@ -82,6 +83,7 @@ def _number(text: str) -> Decimal | None:
         return None
 
 
+@functools.lru_cache(maxsize=4096)
 def _version(text: str) -> tuple[int, ...] | None:
     match = _VERSION.match(text)
     if not match:

@@ -3,14 +3,14 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 from slotbus.allocator.drafts import Draft, Drafts
 from slotbus.allocator.node_updates import NodeUpdates
 from slotbus.bus import Record
 from slotbus.core import replies
 from slotbus.core.applier import Clock
-from slotbus.core.budget import RoundRobin, Task
+from slotbus.core.budget import RoundRobin, SearchTask
 from slotbus.core.faults import Faults
 from slotbus.core.pool import Core
 from slotbus.ledger import Follower
@@ -19,6 +19,9 @@ from slotbus.ledger.table_feed import TableEvent
 from slotbus.messages import (
     DeadLetter,
     MessageError,
+    Release,
+    Renew,
+    Request,
     dead_letter,
     decode_command,
     decode_request,
@@ -28,9 +31,8 @@ from slotbus.messages.dead_letters import return_address
 from slotbus.messages.ledger import Offsets
 from slotbus.messages.requests import Asking
 
-Addressed = TypeVar("Addressed", bound=Asking)
-
 INPUTS = (topics.COMMANDS, topics.REQUESTS)
+_CLIENT_MESSAGES = (Request, Renew, Release)
 _MOST_DRAFTS = 3
 _HANDLING = "handling an input"
 
@@ -66,7 +68,7 @@ class LeaderState:
         owed = [batch["decisions"] for batch in follower.unannounced]
         follower.unannounced.clear()
         repeating = self.core.announce_again(decision for batch in owed for decision in batch)
-        self._repeating: Task[None] | None = Task(repeating)
+        self._repeating: SearchTask[None] | None = SearchTask(repeating)
         self.core.budget.begin_turn()
         self._repeat_answers()
         # Owed for committed batches, so it goes out with the campaign and waits for no decision.
@@ -181,30 +183,29 @@ class LeaderState:
         core = self.core
         core.budget.spent += 20 + len(record.value or b"") // 16
         is_decided = record.offset < self.decided[topic]
+        subject = f"{topic} {record.offset}"
         try:
-            if core.faults.is_quarantined(
-                _HANDLING, (topic, record.offset), self.applier.clock.now
-            ):
+            is_request = topic == topics.REQUESTS
+            message = (decode_request if is_request else decode_command)(record.value)
+            self._check_addressable(message)
+            # By id and not by offset, since its sender sends it again when no answer comes.
+            subject = f"{message.type} {message.request_id}"
+            if core.faults.is_quarantined(_HANDLING, subject, self.applier.clock.now):
                 raise MessageError(replies.FAULTY)
-            if topic == topics.REQUESTS:
-                message = self._addressable(decode_request(record.value))
+            if isinstance(message, _CLIENT_MESSAGES):
                 return core.on_message(message, decided=is_decided)
-            command = self._addressable(decode_command(record.value))
-            return is_decided or core.on_command(command)  # a decided one's answer is in the ledger
+            return is_decided or core.on_command(message)  # a decided one's answer is in the ledger
         except MessageError as error:
             self._refuse(topic, record, error)
         except Exception as error:
-            core.guard.on_fault(
-                _HANDLING, (topic, record.offset), error, is_torn=core.abandon_input()
-            )
+            core.guard.on_fault(_HANDLING, subject, error, is_torn=core.abandon_input())
             self._refuse(topic, record, MessageError(replies.FAULTY))
         return True
 
-    def _addressable(self, message: Addressed) -> Addressed:
+    def _check_addressable(self, message: Asking) -> None:
         if message.reply_partition >= self._reply_partitions:
             last = self._reply_partitions - 1
             raise MessageError(f"reply_partition: matches has partitions 0 to {last}")
-        return message
 
     def _refuse(self, topic: str, record: Record, error: MessageError) -> None:
         self.core.budget.spent += 300

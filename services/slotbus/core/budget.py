@@ -45,7 +45,7 @@ class Budget:
         return self.spent >= self.limit
 
 
-class Task(Generic[T]):
+class SearchTask(Generic[T]):
     """A search that goes on from one turn to the next. Dropping it needs no clean-up."""
 
     __slots__ = ("_search", "request_id", "result", "spent")

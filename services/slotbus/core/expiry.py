@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from slotbus.core.applier import Applier
-from slotbus.core.guard import Guard
+from slotbus.core.guard import FaultGuard
 from slotbus.core.proposals import Proposals
 from slotbus.core.replies import SEARCHING
 from slotbus.core.state.leases import Waiting
@@ -19,7 +19,7 @@ _RETRY_AFTER_FAULT_S = 5.0
 
 
 class Expiry:
-    def __init__(self, applier: Applier, guard: Guard, proposals: Proposals) -> None:
+    def __init__(self, applier: Applier, guard: FaultGuard, proposals: Proposals) -> None:
         self._applier = applier
         self._state = applier.state
         self._guard = guard

@@ -5,16 +5,17 @@ being applied does not. The state is then dropped and loaded again from the ledg
 is quarantined so that it cannot do the same to the next one.
 """
 
+import contextlib
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _QUARANTINE_S = 600.0
 
 
-class Fault(NamedTuple):
+class CaughtBug(NamedTuple):
     activity: str
-    subject: Hashable
+    subject: str
     error: Exception
 
 
@@ -26,16 +27,31 @@ class Faults:
     """It outlives each state. Whoever drives the core empties `caught`, and reports them."""
 
     def __init__(self) -> None:
-        self.caught: deque[Fault] = deque(maxlen=100)
-        self._quarantined_until: dict[tuple[str, Hashable], float] = {}
+        self.caught: deque[CaughtBug] = deque(maxlen=100)
+        self.nodes: dict[str, bool] = {}  # to look at again, with whether to close each until then
+        self._quarantined_until: dict[tuple[str, str], float] = {}
 
-    def note(self, activity: str, subject: Hashable, error: Exception) -> None:
-        self.caught.append(Fault(activity, subject, error))
+    def note(self, activity: str, subject: str, error: Exception) -> None:
+        self.caught.append(CaughtBug(activity, subject, error))
 
-    def quarantine(self, activity: str, subject: Hashable, now: float) -> None:
+    def note_node(
+        self, activity: str, name: str, error: Exception, *, closes: bool = False
+    ) -> None:
+        self.note(activity, name, error)
+        self.nodes[name] = closes or self.nodes.get(name, False)
+
+    @contextlib.contextmanager
+    def contained(self, activity: str, name: str) -> Iterator[None]:
+        """For the part of a search that reads one node, so that the search goes on without it."""
+        try:
+            yield
+        except Exception as error:
+            self.note_node(activity, name, error)
+
+    def quarantine(self, activity: str, subject: str, now: float) -> None:
         self._quarantined_until[activity, subject] = now + _QUARANTINE_S
 
-    def is_quarantined(self, activity: str, subject: Hashable, now: float) -> bool:
+    def is_quarantined(self, activity: str, subject: str, now: float) -> bool:
         """Each time that it is counts as the fault happening again."""
         if not self._quarantined_until:
             return False

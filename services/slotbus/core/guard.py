@@ -1,12 +1,12 @@
 """Catches the bugs of one step, so that they cost only its subject. `faults` says how."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from slotbus.core.applier import Applier
 from slotbus.core.faults import Faults, TornStateError
 
 
-class Guard:
+class FaultGuard:
     def __init__(self, applier: Applier, faults: Faults) -> None:
         self.faults = faults
         self._applier = applier
@@ -22,9 +22,7 @@ class Guard:
             return False
         return True
 
-    def on_fault(
-        self, activity: str, subject: Hashable, error: Exception, *, is_torn: bool
-    ) -> None:
+    def on_fault(self, activity: str, subject: str, error: Exception, *, is_torn: bool) -> None:
         if isinstance(error, TornStateError):
             raise error
         self._applier.budget.charge(200)

@@ -9,15 +9,16 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from slotbus.core.applier import Applier, Clock
-from slotbus.core.budget import Budget, RoundRobin, Search, SearchError, Task
+from slotbus.core.budget import Budget, RoundRobin, Search, SearchError, SearchTask
 from slotbus.core.expiry import Expiry
 from slotbus.core.faults import Faults
-from slotbus.core.guard import Guard
+from slotbus.core.guard import FaultGuard
 from slotbus.core.intake import Intake, SearchAllowance
 from slotbus.core.operations import Operations
 from slotbus.core.proposals import Proposals
 from slotbus.core.queueing.scheduler import Scheduler
 from slotbus.core.reconcile import Reconciler
+from slotbus.core.state.changes import NodeChange
 from slotbus.core.state.node import Node
 from slotbus.core.state.pool_state import PoolState
 from slotbus.core.timers import Timers
@@ -36,12 +37,12 @@ class Core:
     """Takes charge of a state, which restarts every TTL."""
 
     def __init__(self, state: PoolState, clock: Clock, faults: Faults | None = None) -> None:
-        state.fleet.set_time(clock.wall)
         self.state = state
         self.budget = Budget()
         self.faults = faults or Faults()
+        state.fleet.set_time(clock.wall, self.faults)
         self.applier = Applier(state, clock, self.budget)
-        self.guard = Guard(self.applier, self.faults)
+        self.guard = FaultGuard(self.applier, self.faults)
         self.operations = Operations(self.applier)
         self.reconciler = Reconciler(self.applier)
         self._proposals = Proposals(self.applier, self.guard)
@@ -49,9 +50,9 @@ class Core:
         self._expiry = Expiry(self.applier, self.guard, self._proposals)
         self._untimed = [*state.leases, *state.queue.ids()]  # inherited, and with no timers yet
         self._unreconciled: OrderedDict[Node, None] = OrderedDict()
-        self._reconciling: tuple[Node, Task[None]] | None = None
+        self._reconciling: tuple[Node, SearchTask[None]] | None = None
         self._faulty_nodes = Timers()
-        self._command: Task[None] | None = None
+        self._command: SearchTask[None] | None = None
         self._input_began_at: int | None = None  # the seq
         self._credit = _MOST_CREDIT
         self._activities = RoundRobin(
@@ -70,7 +71,7 @@ class Core:
 
     def on_time(self, clock: Clock) -> None:
         self.applier.clock = clock
-        self.state.fleet.set_time(clock.wall)
+        self.state.fleet.set_time(clock.wall, self.faults)
 
     def on_message(self, message: ClientMessage, *, decided: bool = False) -> bool:
         """False if those that wait must be served first: give it again in the next turn.
@@ -107,7 +108,7 @@ class Core:
     def on_command(self, command: Command) -> bool:
         """False if it is not done yet: give it again in the next turn, before any other input."""
         if (task := self._command) is None:
-            task = Task(self.operations.handle(command))
+            task = SearchTask(self.operations.handle(command))
             self._input_began_at = self.state.seq
         self._command = None
         if not task.advance(self.budget):
@@ -141,8 +142,11 @@ class Core:
 
     def settle(self) -> bool:
         """Reconcile nodes, and start or make room for what waits. True once nothing is left."""
-        while name := self._faulty_nodes.pop_due(self.applier.clock.now):
-            self.reconcile_later(filter(None, [self.state.fleet.nodes.get(name)]))
+        now = self.applier.clock.now
+        while name := self._faulty_nodes.pop_due(now):
+            if node := self.state.fleet.nodes.get(name):
+                self.reconcile_later([node])
+                self.state.changes.note_node(node, NodeChange.RESHAPED)  # so it is indexed anew
         return self._activities.run()
 
     def expire(self, requests_read_until: float) -> bool:
@@ -172,11 +176,14 @@ class Core:
         return True
 
     def _reconcile(self) -> bool:
+        if self.faults.nodes:
+            self._note_faulty(*self.faults.nodes.popitem())
+            return True
         if self._reconciling is None:
             if not self._unreconciled:
                 return False
             node, _ = self._unreconciled.popitem(last=False)
-            self._reconciling = (node, Task(self.reconciler.reconcile(node)))
+            self._reconciling = (node, SearchTask(self.reconciler.reconcile(node)))
         node, task = self._reconciling
         self._reconciling = None
 
@@ -185,12 +192,17 @@ class Core:
                 self._reconciling = (node, task)
 
         # A node whose report cannot be handled may run anything, so it gets no grants.
-        is_faulty = not self.guard.run("reconciling a node", node.name, advance)
-        if is_faulty:
-            self._faulty_nodes.set(node.name, self.applier.clock.now + _RETRY_NODE_S)
-        if self._reconciling is None and node.is_faulty != is_faulty and node.machine:
-            self.state.fleet.set_faulty(node, is_faulty=is_faulty)
+        if not self.guard.run("reconciling a node", node.name, advance):
+            self._note_faulty(node.name, closes=True)
+        elif node.is_faulty and node.machine and self._reconciling is None:
+            self.guard.run("reconciling a node", node.name, self.state.fleet.clear_faulty, node)
         return True
+
+    def _note_faulty(self, name: str, closes: bool) -> None:
+        if name not in self._faulty_nodes:
+            self._faulty_nodes.set(name, self.applier.clock.now + _RETRY_NODE_S)
+        if closes and name in self.state.fleet.nodes:
+            self.state.fleet.set_faulty(self.state.fleet.nodes[name])
 
     def _dispatch_first(self) -> bool:
         """Start what waits and may start, within the credit. True once nothing more can."""

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from slotbus.core import replies
 from slotbus.core.applier import Applier
 from slotbus.core.budget import SearchError
-from slotbus.core.guard import Guard
+from slotbus.core.guard import FaultGuard
 from slotbus.core.queueing.dispatch import Placement
 from slotbus.core.queueing.preemption import Preempt
 from slotbus.core.queueing.scheduler import Scheduler
@@ -21,7 +21,7 @@ _PAUSE_AFTER_FAULT_S = 1.0
 
 
 class Proposals:
-    def __init__(self, applier: Applier, guard: Guard) -> None:
+    def __init__(self, applier: Applier, guard: FaultGuard) -> None:
         self.scheduler = Scheduler(applier.state, applier.budget, guard.faults)
         self._applier = applier
         self._state = applier.state

@@ -63,7 +63,7 @@ class Mirror:
 
     def explain(self, waiting: Waiting) -> Slots | Explanation | None:
         """What the allocator's own scheduler says of a request. None if that is a long search."""
-        self.state.fleet.set_time(self.wall)
+        self.state.fleet.set_time(self.wall, self._faults)
         if self._scheduler is None:
             self._scheduler = Scheduler(self.state, faults=self._faults)
         self._scheduler.recover_nominations(self.wall)
@@ -97,7 +97,7 @@ class Mirror:
         self._scheduler = None
         if self._with_table:
             await self._table.catch_up()
-        self.state.fleet.set_time(self.wall)
+        self.state.fleet.set_time(self.wall, self._faults)
 
     async def _follow_ledger(self) -> None:
         """Returns when the ledger was trimmed past this copy."""
@@ -106,7 +106,7 @@ class Mirror:
             while True:
                 for record in (await persistently(reader.poll)).get(store.LEDGER, ()):
                     self._feed(record)
-                self.state.fleet.set_time(self.wall)
+                self.state.fleet.set_time(self.wall, self._faults)
         except OffsetGoneError:
             return
         finally:
@@ -129,7 +129,7 @@ def report(faults: Faults, failures: Failures) -> None:
     """Count and log the bugs that the core has caught."""
     while faults.caught:
         activity, subject, error = faults.caught.popleft()
-        failures.note(activity, error, subject=str(subject))
+        failures.note(activity, error, subject=subject)
 
 
 def observe(state: PoolState, event: TableEvent, faults: Faults) -> str | None:
@@ -137,12 +137,12 @@ def observe(state: PoolState, event: TableEvent, faults: Faults) -> str | None:
     if isinstance(event, Progress):
         state.fleet.observe_progress(event)
         return None
-    if isinstance(event, str):
-        state.fleet.observe_removal(event)
-        return event
+    name, row = (event, None) if isinstance(event, str) else (event.node, event)
     try:
-        return event.node if state.fleet.observe(event) else None
+        if row is None:
+            state.fleet.observe_removal(name)
+        return name if row is None or state.fleet.observe(row) else None
     except Exception as error:
-        faults.note("reading a row", event.node, error)
-        state.fleet.observe_failure(event)
+        faults.note("reading a row", name, error)
+        state.fleet.observe_failure(name, row)
         return None

@@ -6,7 +6,7 @@ import numpy as np
 
 from slotbus.core.budget import Search
 from slotbus.core.placement import node_index as columns
-from slotbus.core.placement.columns import Mask
+from slotbus.core.placement.columns import Mask, Numbers
 from slotbus.core.placement.diagnosis import Miss, at_its_best, diagnose
 from slotbus.core.placement.filters import ADMITTED, Filters, When
 from slotbus.core.placement.node_index import NodeIndex
@@ -24,7 +24,7 @@ class Feasibility(NamedTuple):
     is_possible: bool  # on any nodes, were they also healthy and kept for no role
     obstacle: str | None  # what else than leases keeps it off an open node
     taken: Units  # by all its slots: at least or, for the UNKNOWN profile, on some node
-    witness: str | None  # a node that is enough for it to start, if one is
+    witnesses: list[str]  # nodes that are enough for it to start, if those are known
 
 
 class FeasibilityCheck:
@@ -52,15 +52,21 @@ class FeasibilityCheck:
         admitted = (yield from self._filters.exclusions(shape)) == ADMITTED
         admitted &= index.flags[columns.EXISTS]
         is_open = admitted & index.flags[columns.IS_OPEN]
-        slot = yield from self._witness(shape, is_open, "empty")
+        proven = np.zeros(index.size)
+        slot = yield from self._witness(shape, is_open, "empty", proven)
         can_start = slot is not None
-        witness = slot.node if slot and not shape.is_gang else None
+        is_grouped = shape.pack_by or shape.spread_by
+        enough = np.flatnonzero(proven)[: shape.count] if slot and not is_grouped else ()
+        witnesses = [index.members[row].node.name for row in enough]
         obstacle = None
-        if slot is None and (slot := (yield from self._witness(shape, admitted, "at best"))):
+        if slot is None and (
+            slot := (yield from self._witness(shape, admitted, "at best", np.zeros(index.size)))
+        ):
             flawed = is_open & ~index.flags[columns.IS_PLAIN]
             for node in index.nodes(flawed & (self._filters.room(shape, "at best") > 0)):
-                miss = diagnose(node.emptied(), shape, self._trials.state.settings)
-                obstacle = miss.cause if isinstance(miss, Miss) else None
+                with self._trials.faults.contained("matching a request to a node", node.name):
+                    miss = diagnose(node.emptied(), shape, self._trials.state.settings)
+                    obstacle = miss.cause if isinstance(miss, Miss) else None
                 break
         taken = {name: units * shape.count for name, units in shape.asked.items()}
         if shape.gpu_memory:
@@ -68,13 +74,14 @@ class FeasibilityCheck:
             taken[GPU] = ask_of(shape, largest).gpu * shape.count
         if slot is not None and not taken:
             taken = taken_by([slot] * shape.count)
-        return Feasibility(can_start, slot is not None, obstacle, taken, witness)
+        return Feasibility(can_start, slot is not None, obstacle, taken, witnesses)
 
-    def _witness(self, shape: Shape, mask: Mask, when: When) -> Search[Slot | None]:
-        """One of its slots, if all of them fit on these nodes."""
+    def _witness(
+        self, shape: Shape, mask: Mask, when: When, proven: Numbers
+    ) -> Search[Slot | None]:
+        """One of its slots, if all of them fit on these nodes. `proven` gets each node's count."""
         index = self._index
         room = self._filters.room(shape, when) * mask
-        proven = np.zeros(index.size)
         while (yield from self._filters.most_slots(shape, room)) >= shape.count:
             if (room == proven).all():
                 break

@@ -16,7 +16,7 @@ from slotbus.core.placement.node_index import NodeIndex
 from slotbus.core.placement.trials import Trials
 from slotbus.core.placement.vacancies import is_known_to_kinds
 from slotbus.core.state.terms import Shape
-from slotbus.resources import GPU, UNIT
+from slotbus.resources import GPU, UNIT, ResourceProfile
 
 ADMITTED, CONSTRAINT, FILTERED = range(3)
 When = Literal["now", "empty", "at best"]
@@ -41,13 +41,8 @@ class Filters:
             self._basis = basis
             self._exclusions = {}
         cached = self._exclusions  # which is dropped, with this result, if a node changes meanwhile
-        key = (
-            shape.node,
-            shape.constraints,
-            shape.gpu_resources,
-            not shape.gpu_memory,
-            *shape.asked,
-        )
+        takes = (shape.profile is ResourceProfile.UNKNOWN, not shape.gpu_memory, *shape.asked)
+        key = (shape.node, shape.constraints, shape.gpu_resources, takes)
         if key not in cached:
             cached[key] = yield from self._find_exclusions(shape)
         return cached[key]
@@ -61,7 +56,7 @@ class Filters:
             for kind in list(index.kinds.values()):
                 if cause := kind.exclusion(shape, settings):
                     by_kind[kind.number] = CONSTRAINT if cause == "constraint" else FILTERED
-                if self._trials.budget.charge(3 + 3 * len(shape.constraints)):
+                if self._trials.budget.charge(3 + len(shape.constraints) + kind.take_work()):
                     yield
             for cause_number in set(by_kind.values()):
                 numbers = [number for number, each in by_kind.items() if each == cause_number]

@@ -10,6 +10,7 @@ from collections.abc import Collection, Hashable, Iterable
 import numpy as np
 
 from slotbus.core.budget import Budget, Search
+from slotbus.core.faults import Faults
 from slotbus.core.placement.attribute_index import AttributeIndex
 from slotbus.core.placement.attributes import CARD_FIELDS, NODE
 from slotbus.core.placement.cards import room_on
@@ -84,7 +85,8 @@ class IndexedNode:
 class NodeIndex:
     """Masks have `size` entries. A search that holds one must be dropped when that grows."""
 
-    def __init__(self, changes: Changes, budget: Budget) -> None:
+    def __init__(self, changes: Changes, budget: Budget, faults: Faults) -> None:
+        self._faults = faults
         self.size = 0
         self.rows: dict[str, int] = {}  # in the order first seen, which settles ties
         self.members: list[IndexedNode] = []  # by row; one that left stays until its row is reused
@@ -148,7 +150,8 @@ class NodeIndex:
             found = self._attributes[name] = AttributeIndex(name, self.size)
         while found.filled < len(self.members):
             member = self.members[found.filled]
-            found.set(found.filled, member.node)
+            with self._faults.contained("indexing a node", member.node.name):
+                found.set(found.filled, member.node)
             found.filled += 1
             if self._budget.charge(8 + 2 * len(member.machine.by_id)):
                 yield

@@ -50,12 +50,12 @@ class Scorer:
         if kind not in self._asks:
             ask = ask_of(shape, kind.card_memory) if shape.gpu_memory else self.least
             self._asks[kind] = ask if kind.admits(shape, self._settings) else None
-            self.budget.spent += 2 + 8 * len(shape.constraints)
+            self.budget.spent += 3 + len(shape.constraints) + kind.take_work()
         if (ask_here := self._asks[kind]) is None or not vacancy.holds(ask_here):
             return None
         was_priced = kind.memo is not None
         cost, room = self._policy.cost(vacancy, ask_here)
-        self.budget.spent += self._policy.work_per_score
+        self.budget.spent += self._policy.work_per_score + kind.take_work()
         if not was_priced and kind.memo is not None:
             self.budget.spent += _PRICING_A_KIND
         return (cost + _OWN_RESERVATION if shape.role in kind.machine.reserved else cost), room

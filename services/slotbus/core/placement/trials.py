@@ -36,7 +36,7 @@ class Trials:
             slot = match(node, shape, self.state.settings, room)
         except Exception as error:
             # Either may be to blame, so this costs just the one request its place on the one node.
-            self.faults.note("matching a request to a node", node.name, error)
+            self.faults.note_node("matching a request to a node", node.name, error)
             return None
         return slot if isinstance(slot, Slot) else None
 
@@ -81,7 +81,7 @@ def cost_of_match(node: Node, shape: Shape) -> int:
     if (machine := node.machine) is None:
         return 1
     cards = len(machine.by_id)
-    cost = 15 + cards * (1 + 3 * len(shape.constraints))
+    cost = 15 + cards * (1 + 5 * len(shape.constraints))
     if cards > _FEW_CARDS and shape.asked.get(GPU, 0) >= UNIT and machine.is_linked:
         cost += _CHOOSING_CARDS
     return cost + sum(map(len, node.used_items.values())) // 4 if machine.pools else cost

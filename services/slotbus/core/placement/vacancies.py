@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from slotbus.core.placement.cards import booking
 from slotbus.core.placement.matcher import Obstacle, screen
-from slotbus.core.state.machine import Machine
+from slotbus.core.state.machine import Card, Machine, with_cards
 from slotbus.core.state.node import Node
 from slotbus.core.state.terms import Shape
 from slotbus.messages import PoolSettings
@@ -61,23 +61,24 @@ def is_plain(node: Node, machine: Machine) -> bool:
     if node.excluded or machine.reserved or machine.pools or machine.metered:
         return False
     cards = machine.by_id.values()
-    specs = {(card.resource, card.model, card.memory, *card.attributes.items()) for card in cards}
     is_odd = (c.state != "ok" or c.has_outsiders or c.kind == "mig" or c.draws for c in cards)
-    return len(specs) <= 1 and not any(is_odd)
+    return len(set(map(_spec, cards))) <= 1 and not any(is_odd)
 
 
 def kind_key(node: Node, machine: Machine, told_apart: tuple[str, ...]) -> Hashable:
     """It leaves out memory and other plain amounts, in which hardly two machines agree."""
     total = machine.units
-    specs = [
-        (c.resource, c.index, c.model, c.memory, c.kind, c.capacity, c.draws, *c.attributes.items())
-        for c in machine.by_id.values()
-    ]
+    specs = [(card.index, _spec(card)) for card in machine.by_id.values()]
     health = [(c.state, c.has_outsiders, c.id in node.excluded) for c in machine.by_id.values()]
     known = [item for item in machine.attributes.items() if is_known_to_kinds(item[0], told_apart)]
     amounts = (total.get(GPU, 0), total.get("cpu", 0), *total)
     kept = (*machine.reserved.items(), repr(machine.pools) if machine.pools else None)
     return told_apart, amounts, kept, tuple(known), tuple(specs), tuple(health)
+
+
+def _spec(card: Card) -> Hashable:
+    hardware = (card.resource, card.model, card.memory, card.kind, card.capacity, card.draws)
+    return hardware, *card.attributes.items()
 
 
 class Kind:
@@ -92,8 +93,12 @@ class Kind:
         self.gpus = machine.units.get(GPU, 0)
         self.card_memory = max((c.memory or 0 for c in machine.cards.get(GPU, ())), default=0)
         self.members = 0
+        self.work = 0  # done since a caller last charged it to the budget
         self.memo: Any = None  # the policy's own, like a vacancy's
         self._told_apart = told_apart
+        # Constraints that kinds know, but for the index, see no difference between like cards.
+        distinct = {_spec(card): card for card in machine.by_id.values()}
+        self._reduced = with_cards(machine, list(distinct.values()))
         self._exclusions: dict[Hashable, str | None] = {}
 
     def admits(self, shape: Shape, settings: PoolSettings = _UNFILTERED) -> bool:
@@ -101,6 +106,11 @@ class Kind:
         if shape.gpu_memory and shape.gpu_memory > self.card_memory:
             return False
         return self.exclusion(shape, settings) is None
+
+    def take_work(self) -> int:
+        work = self.work
+        self.work = 0
+        return work
 
     def exclusion(self, shape: Shape, settings: PoolSettings) -> str | None:
         """What keeps the shape off such a machine, if anything: `constraint` or `filtered`."""
@@ -114,7 +124,10 @@ class Kind:
             if len(self._exclusions) >= _MOST_EXCLUSIONS:
                 self._exclusions.clear()
             shape = dataclasses.replace(shape, node=None, constraints=tuple(known))
-            found = screen("", self.machine, shape, shape.asked, settings)
+            names_index = any(constraint.name.endswith(".index") for constraint in known)
+            machine = self.machine if names_index else self._reduced
+            self.work += 15 + 5 * len(machine.by_id) * len(known)
+            found = screen("", machine, shape, shape.asked, settings)
             self._exclusions[key] = found.kind if isinstance(found, Obstacle) else None
         return self._exclusions[key]
 

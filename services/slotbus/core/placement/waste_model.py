@@ -12,7 +12,7 @@ from slotbus.core.state.terms import Shape
 from slotbus.resources import UNIT, ResourceProfile
 
 _MOST_LIMITED = 24
-_MOST_KINDS = 128
+_MOST_KINDS = 64
 _MOST_LARGE = 16
 _ANYWHERE = Shape(ResourceProfile(extended={"gpu": 1}))
 

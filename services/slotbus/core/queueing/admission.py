@@ -80,7 +80,7 @@ class Admission:
         return holder if self._binds(holder, applicant.terms, borrows=borrows) else None
 
     def spares(
-        self, among: Mask, reserved: RoomClaim | None, request_id: str | None
+        self, among: Mask, reserved: RoomClaim | None, applicant: Applicant
     ) -> Search[dict[int, Units]]:
         """For each of these rows with a claim on it: what is free now, and will not be needed."""
         nodes = self._context.nodes
@@ -91,7 +91,7 @@ class Admission:
         spares = {}
         for row in np.flatnonzero(claimed & among).tolist():
             node = nodes.members[row].node
-            claims = self._claims_on(node.name, reserved, request_id)
+            claims = self._claims_on(node.name, reserved, applicant)
             basis = (nodes.numbers.cells[node_index.CHANGED_AT, row], *claims)
             if (known := self._spares.get(node)) is None or known[0] != basis:
                 future = yield from future_of(self._context.trials, node, claims)
@@ -159,7 +159,7 @@ class Admission:
         self, applicant: Applicant, among: Mask | None, *, borrows: bool = False
     ) -> Search[Slots | Refusal]:
         context = self._context
-        terms, wall, request_id, *_ = applicant
+        terms, wall, *_ = applicant
         slots = yield from context.placer.place(terms.shape, among)
         if slots is None or not self._state.queue:
             return slots or NO_ROOM
@@ -175,7 +175,7 @@ class Admission:
             if refusal is NO_ROOM:
                 # Many nodes may be kept, so all that plainly have nothing to spare go at once.
                 among = (context.filters.room(terms.shape) > 0) & (True if among is None else among)
-                for row, spare in (yield from self.spares(among, reserved, request_id)).items():
+                for row, spare in (yield from self.spares(among, reserved, applicant)).items():
                     among[row] = covers(spare, terms.shape.asked)
             claim = next(iter(harmed.values()))
             refusal = Refusal("kept", claim.waiting, claim)
@@ -192,7 +192,7 @@ class Admission:
             by_node.setdefault(slot.node, []).append(slot)
         harmed = {}
         for name, added in by_node.items():
-            claims = self._claims_on(name, reserved, applicant.request_id)
+            claims = self._claims_on(name, reserved, applicant)
             if claims and (node := self._state.fleet.nodes.get(name)):
                 role = applicant.terms.shape.role
                 if (yield from future_of(self._context.trials, node, claims, added, role)) is None:
@@ -200,9 +200,15 @@ class Admission:
         return harmed
 
     def _claims_on(
-        self, name: str, reserved: RoomClaim | None, request_id: str | None
+        self, name: str, reserved: RoomClaim | None, applicant: Applicant
     ) -> list[RoomClaim]:
-        claims = [claim for claim in self.nominations.on(name) if claim.waiting.id != request_id]
+        """Room that nobody was preempted for yields to a higher priority."""
+        claims = [
+            claim
+            for claim in self.nominations.on(name)
+            if claim.waiting.id != applicant.request_id
+            if claim.is_firm or claim.waiting.terms.priority >= applicant.terms.priority
+        ]
         return [*claims, reserved] if reserved and name in reserved.counts else claims
 
 

@@ -18,6 +18,7 @@ class RoomClaim:
     counts: Mapping[str, int]  # of those slots, by node
     awaited: Mapping[str, Sequence[SlotKey]]  # the slots that must go first, by node
     due: float | None = None  # the latest of the ends that those slots are certain to have
+    is_firm: bool = True  # False if nobody was preempted for it
 
     def is_delayed_by(self, runtime_s: float | None, wall: float) -> bool:
         return self.due is None or runtime_s is None or wall + runtime_s > self.due

@@ -15,9 +15,10 @@ class SchedulingContext:
     def __init__(self, state: PoolState, budget: Budget, faults: Faults) -> None:
         self.state = state
         self.budget = budget
+        self.faults = faults
         self.version = 0  # rises whenever the indexes have followed a change
         self.trials = Trials(state, budget, faults)
-        self.nodes = NodeIndex(state.changes, budget)
+        self.nodes = NodeIndex(state.changes, budget, faults)
         self.filters = Filters(self.nodes, self.trials)
         self.placer = Placer(self.nodes, self.filters, self.trials)
         self.feasibility = FeasibilityCheck(self.nodes, self.filters, self.trials)

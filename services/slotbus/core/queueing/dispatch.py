@@ -5,7 +5,8 @@ small enough for such a node are tried. Where something else than room held a cl
 flagged, and woken when that changes. One failure rules out all the classes that must fail alike.
 
 Classes are tried in order, but no search holds up the others for long. Once the work since the
-last rest is over `_PATIENCE`, a long search is set aside, and its class loses its turn.
+last rest or start is over `_PATIENCE`, a long search is set aside, and its class loses its turn.
+Every other class tried is then the newest, so that a newcomer need not wait for them all.
 """
 
 import math
@@ -13,11 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotbus.core.budget import Search, Task
+from slotbus.core.budget import Search, SearchTask
 from slotbus.core.placement import node_index
+from slotbus.core.placement.columns import Mask
 from slotbus.core.queueing import class_index as columns
 from slotbus.core.queueing.admission import Admission, Applicant, Refusal
 from slotbus.core.queueing.class_index import most_room
+from slotbus.core.queueing.claims import RoomClaim
 from slotbus.core.queueing.context import SchedulingContext
 from slotbus.core.queueing.pruning import Pruning
 from slotbus.core.state.leases import EquivalenceClass, Waiting
@@ -44,10 +47,13 @@ class Dispatch:
         self._classes = context.classes
         self._admission = admission
         self._pruning = Pruning(context, admission)
-        self._task: Task[Placement | None] | None = None
-        self._aside: dict[int, tuple[EquivalenceClass, Task[Placement | None]]] = {}  # by EFFORT
+        self._task: SearchTask[Placement | None] | None = None
+        self._aside: dict[
+            int, tuple[EquivalenceClass, SearchTask[Placement | None]]
+        ] = {}  # by EFFORT
         self._group: EquivalenceClass | None = None  # that `_task` is for
-        self._work = 0  # since the last rest, but for searches that found a place
+        self._work = 0  # since the last rest or start
+        self._is_out_of_turn = False
         self._version = -1  # of the context, when its changes were last taken in
         self._rested_at = 0  # the node index's stamp
         self._freed_at = 0
@@ -69,7 +75,7 @@ class Dispatch:
         self._is_resting = False
         began = budget.spent
         if (task := self._task or self._next_task(wall)) is None:
-            return not self._is_resting
+            return not self._is_resting or bool(self._classes.flags[columns.SLOW].any())
         self._task = None  # so that one which raises is not resumed
         limit = math.inf  # where turns have no limit, as in a simulator, nothing is set aside
         if self._group is not None and budget.limit < math.inf:
@@ -78,7 +84,8 @@ class Dispatch:
         self._work += budget.spent - began
         if is_done:
             self._group = None
-            self._work -= task.spent if task.result else 0
+            if task.result and not self._is_out_of_turn:
+                self._work = 0
             return task.result or True
         if budget.spent < limit:
             self._task = task
@@ -104,7 +111,7 @@ class Dispatch:
         if task is None or group not in classes.rows:
             group = classes.first(rows[efforts == effort]) or classes.classes[rows[0]]
             classes.settle(classes.rows[group])
-            task = Task(self._attempt(group, wall, is_aside=True), group.head.id)
+            task = SearchTask(self._attempt(group, wall, is_aside=True), group.head.id)
         most = _SHORT_SEARCH * 4 ** (effort + 1)
         if task.advance(budget, min(budget.limit, budget.spent + most - task.spent)):
             self._is_resting = False
@@ -130,7 +137,7 @@ class Dispatch:
         is_same_claim = self._kept_for[:1] in ((), (self._admission.reservation.present_claim,))
         return self._version == self._context.version and wall < self.wake and is_same_claim
 
-    def _next_task(self, wall: float) -> Task[Placement | None] | None:
+    def _next_task(self, wall: float) -> SearchTask[Placement | None] | None:
         """Requests that leases were preempted for go before all others."""
         context = self._context
         nominations = self._admission.nominations
@@ -142,7 +149,7 @@ class Dispatch:
             if ids:
                 request_id, _ = ids.popitem()
                 waiting = context.state.queue.get(request_id)
-                return Task(search(waiting, wall), request_id) if waiting else None
+                return SearchTask(search(waiting, wall), request_id) if waiting else None
         flags = self._classes.flags
         # A long pass takes in no news until it ends, or the youngest would never be reached.
         is_waiting = (flags[columns.TRY] & ~flags[columns.SLOW]).any()
@@ -150,7 +157,7 @@ class Dispatch:
             self._work = self._work if is_waiting else 0
             self._take_in_freed_nodes()
             if flags[columns.KEPT].any() or flags[columns.OVER_QUOTA].any():
-                return Task(self._review_kept(wall))
+                return SearchTask(self._review_kept(wall))
             self._kept_for = ()
             self.wake = math.inf
         if (group := self._first()) is None:
@@ -159,19 +166,26 @@ class Dispatch:
             self._rested_at = self._freed_at
             return None
         self._group = group
-        was_long = self._classes.numbers[columns.EFFORT][self._classes.rows[group]] > 1
-        if was_long and context.budget.limit < math.inf:
-            self._set_aside()
-            return None
-        self._classes.settle(self._classes.rows[group])
-        return Task(self._attempt(group, wall), group.head.id)
+        row = self._classes.rows[group]
+        among = None
+        if self._classes.numbers[columns.EFFORT][row] > 1 and context.budget.limit < math.inf:
+            # Its last search was long. One slot need only be sought where there is news.
+            if flags[columns.AWAKE][row] or group.terms.shape.is_gang:
+                self._set_aside()
+                return None
+            among = context.nodes.numbers[node_index.FREED_AT] > self._rested_at
+        self._classes.settle(row)
+        return SearchTask(self._attempt(group, wall, among), group.head.id)
 
     def _first(self) -> EquivalenceClass | None:
         classes = self._classes
         rows = np.flatnonzero(classes.flags[columns.TRY] & ~classes.flags[columns.SLOW])
         self._context.budget.charge(classes.cost(4) + classes.cost(12, len(rows)))
+        self._is_out_of_turn = self._work >= _PATIENCE and not self._is_out_of_turn
         if len(rows) <= 1:
             return classes.first(rows)
+        if self._is_out_of_turn:
+            return classes.classes[int(rows[classes.numbers[columns.SEQ][rows].argmax()])]
         tiers = classes.numbers[columns.TIER][rows]
         fairness = self._admission.fairness
         is_fair = len(fairness) > 1 and self._context.state.settings.queue_order != "fifo"
@@ -197,6 +211,8 @@ class Dispatch:
                     freed > self._freed_at
                 )
             classes.flags[columns.TRY] &= may_fit | classes.flags[columns.AWAKE]
+            # By the time that a search aside ends, these nodes are no longer news.
+            classes.flags[columns.AWAKE] |= classes.flags[columns.TRY] & classes.flags[columns.SLOW]
             self._context.budget.charge(classes.cost(20))
         self._freed_at = nodes.freed_at
         if self._kinds_seen != nodes.kinds_seen:
@@ -240,11 +256,16 @@ class Dispatch:
         own = self._context.nodes.mask_of(claim.counts)
         self._context.budget.charge(20 + len(claim.counts))
         outcome = yield from self._admit(waiting, Applicant(waiting.terms, wall, waiting.id, own))
-        if isinstance(outcome, Placement):
+        if isinstance(outcome, Placement) and not self._is_outranked(claim):
             return outcome
-        if not nominations.is_under_way(claim):
+        if isinstance(outcome, Placement) or not nominations.is_under_way(claim):
             nominations.drop(waiting.id)
         return None
+
+    def _is_outranked(self, claim: RoomClaim) -> bool:
+        """Its claim is then given up, and the room goes to whoever is first in order."""
+        highest = self._classes.numbers[columns.PRIORITY].max(initial=-math.inf)
+        return not claim.is_firm and highest > claim.waiting.terms.priority
 
     def _admit(self, waiting: Waiting, applicant: Applicant) -> Search[Placement | Refusal]:
         seen = (self._context.state.seq, self._context.nodes.stamp)
@@ -252,13 +273,18 @@ class Dispatch:
         return outcome if isinstance(outcome, Refusal) else Placement(waiting, outcome, seen)
 
     def _attempt(
-        self, group: EquivalenceClass, wall: float, *, is_aside: bool = False
+        self,
+        group: EquivalenceClass,
+        wall: float,
+        among: Mask | None = None,
+        *,
+        is_aside: bool = False,
     ) -> Search[Placement | None]:
         classes = self._classes
         began = self._context.budget.spent
         borrows = classes.numbers[columns.TIER][classes.rows[group]] == columns.BORROWING
         waiting = group.head
-        applicant = Applicant(waiting.terms, wall, waiting.id, may_borrow=borrows)
+        applicant = Applicant(waiting.terms, wall, waiting.id, among, may_borrow=borrows)
         outcome = yield from self._admit(waiting, applicant)
         # A younger member may end before the reservation is due.
         claim = outcome.claim if isinstance(outcome, Refusal) else None
@@ -268,11 +294,15 @@ class Dispatch:
             outcome = yield from self._admit(shortest, applicant)
         if (row := classes.rows.get(group)) is None:
             return None
-        lengths = math.log(max(self._context.budget.spent - began, 1) / _SHORT_SEARCH, 4)
-        classes.numbers[columns.EFFORT][row] = max(int(lengths), 0) * isinstance(outcome, Refusal)
         if isinstance(outcome, Placement):
-            classes.flags[columns.TRY][row] = classes.flags[columns.AWAKE][row] = True
+            classes.flags[columns.TRY][row] = True
+            if among is None:
+                classes.flags[columns.AWAKE][row] = True
+                classes.numbers[columns.EFFORT][row] = 0
             return outcome
+        if among is None:
+            work = max(self._context.budget.spent - began, _SHORT_SEARCH)
+            classes.numbers[columns.EFFORT][row] = int(math.log(work / _SHORT_SEARCH, 4))
         if outcome.kind == "over_quota":
             self._pruning.hold_back_by_quota(row, waiting, outcome)
         elif outcome.kind != "no_room":
@@ -281,6 +311,7 @@ class Dispatch:
         if outcome.kind in ("kept", "behind") and not self._kept_for:
             self._version = -1  # to work out when the reservation may move
         # Nodes may have been freed since a search aside began, so it says nothing of others.
-        if outcome.kind != "over_quota" and not is_aside and classes.flags[columns.TRY].any():
+        is_thorough = among is None and not is_aside
+        if outcome.kind != "over_quota" and is_thorough and classes.flags[columns.TRY].any():
             yield from self._pruning.rule_out_alike(group, outcome, wall)
         return None

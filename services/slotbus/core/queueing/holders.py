@@ -4,6 +4,7 @@ It follows from the state and the time alone, so a new leader finds the same. A 
 is worked out again only when something of that tenant has changed.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -57,7 +58,8 @@ class Holders:
             self._nothing_ended.cancel(tenant or "")
 
     def next_change(self) -> float:
-        return self._too_young.next_deadline()
+        is_greedy = self._state.settings.queue_order == "greedy"
+        return math.inf if is_greedy else self._too_young.next_deadline()
 
     def refresh(self, wall: float) -> Search[None]:
         self.holder = None
@@ -146,7 +148,8 @@ class Holders:
             self._state.changes.note_tenant(tenant)  # what it held back may start
         if found and kept:
             self.quota_holders[tenant] = kept
-            self._witnessed.setdefault(found[1].witness, {})[tenant] = None
+            for name in found[1].witnesses or (None,):
+                self._witnessed.setdefault(name, {})[tenant] = None
 
     def _eligible(self, tenant: str | None, wall: float, *, ripe_only: bool = True) -> Rows:
         """Room is kept only once a lease has ended: where nothing ends, it would only idle."""

@@ -101,5 +101,7 @@ def _diagnose(context: SchedulingContext, row: np.intp, shape: Shape) -> Search[
     node = context.nodes.members[row].node
     if context.budget.charge(4 * cost_of_match(node, shape)):
         yield
-    outcome = diagnose(node, shape, context.state.settings)
-    return outcome if isinstance(outcome, Miss) else None
+    with context.faults.contained("matching a request to a node", node.name):
+        outcome = diagnose(node, shape, context.state.settings)
+        return outcome if isinstance(outcome, Miss) else None
+    return Miss("unhealthy", "", "could not be judged, which is a bug", 3.0)

@@ -85,7 +85,7 @@ class Nominations:
         deadline = wall + self._state.settings.preemption_grace_s
         return lease.is_preempted or eviction.end_at <= deadline
 
-    def outlook_of(self, node: Node, wall: float) -> Search[tuple[Node, list[SlotKey]] | None]:
+    def once_cleared(self, node: Node, wall: float) -> Search[tuple[Node, list[SlotKey]] | None]:
         """A copy of the node once its nominees have started and all that is leaving has left."""
         trials = self._context.trials
         claims = self.on(node.name)
@@ -102,11 +102,13 @@ class Nominations:
         """Victims that have gone left no trace, so beside the others' nodes any free one counts."""
         context = self._context
         shape = waiting.terms.shape
-        outlooks = {}
+        cleared = {}
         for node in (yield from self._nodes_of_victims(waiting)):
-            if node.unschedulable is None and (outlook := (yield from self.outlook_of(node, wall))):
-                outlooks[node.name] = outlook
-        copies = [copy for copy, _ in outlooks.values()]
+            if node.unschedulable is None and (
+                future := (yield from self.once_cleared(node, wall))
+            ):
+                cleared[node.name] = future
+        copies = [copy for copy, _ in cleared.values()]
         if (slots := (yield from fit_gang(context.trials, copies, shape))) is None:
             roomy = (yield from context.filters.admitting(shape)) & (
                 context.filters.room(shape) > 0
@@ -114,17 +116,17 @@ class Nominations:
             for node in context.nodes.nodes(roomy):
                 if context.budget.charge(3):
                     yield
-                if node.name not in outlooks and covers(
+                if node.name not in cleared and covers(
                     self.unclaimed(node, node.free()), shape.asked
                 ):
-                    future = yield from future_of(context.trials, node, self.on(node.name))
-                    copies += [future] if future else []
-                if len(copies) >= len(outlooks) + 4 * shape.count and not shape.pack_by:
+                    other = yield from future_of(context.trials, node, self.on(node.name))
+                    copies += [other] if other else []
+                if len(copies) >= len(cleared) + 4 * shape.count and not shape.pack_by:
                     break
             slots = yield from fit_gang(context.trials, copies, shape)
         if slots and self._state.queue.get(waiting.id) and waiting.id not in self.claims:
             counts = counts_by_node(slots)
-            awaited = {name: outlooks[name][1] for name in counts if name in outlooks}
+            awaited = {name: cleared[name][1] for name in counts if name in cleared}
             self.make(RoomClaim(waiting, slots, counts, awaited))
             self.due[waiting.id] = None
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from slotbus.core.budget import Search, Task, on_behalf_of
+from slotbus.core.budget import Search, SearchTask, on_behalf_of
 from slotbus.core.placement import node_index
 from slotbus.core.queueing import class_index as columns
 from slotbus.core.queueing.admission import Admission, Applicant
@@ -15,6 +15,8 @@ from slotbus.core.queueing.claims import RoomClaim, counts_by_node, future_of
 from slotbus.core.queueing.context import SchedulingContext
 from slotbus.core.queueing.preemption_plan import PreemptionPlanner
 from slotbus.core.state.leases import EquivalenceClass, Lease, Waiting
+from slotbus.core.state.slots import taken_by
+from slotbus.core.state.tenants import over_limit
 from slotbus.core.state.terms import Terms
 
 _SEARCH_AGAIN_S = 1.0
@@ -36,7 +38,7 @@ class Preemption:
         self._context = context
         self._state = context.state
         self._admission = admission
-        self._task: Task[bool] | None = None
+        self._task: SearchTask[bool] | None = None
         self._evictions: deque[Preempt] = deque()
         self._members: deque[Waiting] = deque()  # of one class, that are next to look for victims
         self._borrowers: set[str | None] = set()
@@ -72,7 +74,7 @@ class Preemption:
                 return False
             if self._idle_version == self._context.version and wall < self.wake:
                 return False
-            task = Task(self._search_for_next(wall))
+            task = SearchTask(self._search_for_next(wall))
         if not task.advance(self._context.budget):
             self._task = task
             return True
@@ -86,6 +88,7 @@ class Preemption:
 
     def abandon(self) -> None:
         self._task = None
+        self._idle_version = -1
         self._context.classes.flags[columns.PREEMPT][:] = True
 
     def _search_for_next(self, wall: float) -> Search[bool]:
@@ -152,16 +155,24 @@ class Preemption:
         context = self._context
         nominations = self._admission.nominations
         stamp = context.nodes.stamp
-        plan = yield from self.planner.plan(Applicant(waiting.terms, wall, waiting.id))
+        applicant = Applicant(waiting.terms, wall, waiting.id)
+        plan = yield from self.planner.plan(applicant)
         if plan is None:
             return False
-        claim = RoomClaim(waiting, plan.slots, counts_by_node(plan.slots), plan.awaited)
+        claim = RoomClaim(
+            waiting, plan.slots, counts_by_node(plan.slots), plan.awaited, None, bool(plan.victims)
+        )
         # Others may have been granted some of its room meanwhile. Nobody leaves in vain for that.
         changed = context.nodes.numbers[node_index.CHANGED_AT] > stamp
         for node in context.nodes.nodes(changed & context.nodes.mask_of(claim.counts)):
-            claims = [*nominations.on(node.name), claim]
-            if node.unschedulable or not (yield from future_of(context.trials, node, claims)):
+            if not (
+                yield from future_of(context.trials, node, [*nominations.on(node.name), claim])
+            ):
                 return False
+        left, _ = yield from self._admission.quota_left(applicant)
+        nodes = map(self._state.fleet.nodes.get, claim.counts)
+        if over_limit(taken_by(plan.slots), left) or any(not n or n.unschedulable for n in nodes):
+            return False
         if self._state.queue.get(waiting.id) and waiting.id not in nominations.claims:
             nominations.make(claim)
             detail = _why_preempted(waiting, plan.victims)

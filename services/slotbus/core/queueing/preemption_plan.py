@@ -100,7 +100,9 @@ class PreemptionPlanner:
             node = nodes.members[row].node
             seen_at = nodes.numbers[node_index.CHANGED_AT][row]
             free = node.free() | {GPU: int(nodes.numbers[node_index.GPU_ROOM][row])}
-            self._columns.cells[:, row] = (*self._summary(node, free), seen_at)
+            self._columns.cells[:, row] = (*[0] * _PRIORITY, _NO_VICTIM, 0, seen_at)
+            with self._context.faults.contained("indexing a node", node.name):
+                self._columns.cells[:_SEEN_AT, row] = self._summary(node, free)
             if self._context.budget.charge(15 + 4 * len(node.slots)):
                 yield
 
@@ -192,9 +194,9 @@ class PreemptionPlanner:
         starts = {}
         by_token: dict[int, Candidate] = {}
         for node in [self._context.nodes.members[row].node for row in rows]:
-            if outlook := (yield from self._admission.nominations.outlook_of(node, wall)):
-                starts[node.name], leaving[node.name] = outlook
-                for held in outlook[0].slots.values():
+            if future := (yield from self._admission.nominations.once_cleared(node, wall)):
+                starts[node.name], leaving[node.name] = future
+                for held in future[0].slots.values():
                     lease = self._state.leases.get(held.request_id)
                     if lease and lease.token == held.key[0] and self._may_preempt(terms, lease):
                         by_token.setdefault(lease.token, Candidate(lease, [])).holdings.append(held)

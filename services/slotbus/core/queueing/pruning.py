@@ -12,7 +12,7 @@ from slotbus.core.budget import Search
 from slotbus.core.placement.columns import Mask, Rows
 from slotbus.core.placement.vacancies import only_gpus
 from slotbus.core.queueing import class_index as columns
-from slotbus.core.queueing.admission import Admission, Refusal
+from slotbus.core.queueing.admission import Admission, Applicant, Refusal
 from slotbus.core.queueing.class_index import most_room
 from slotbus.core.queueing.context import SchedulingContext
 from slotbus.core.state.leases import EquivalenceClass, Waiting
@@ -59,7 +59,11 @@ class Pruning:
         admitting = yield from context.filters.admitting(shape)
         room = most_room(context.nodes, admitting)
         most = yield from self._most_slots(shape, admitting)
-        spare = (yield from self._most_spare(admitting, refusal)) if refusal.claim else room
+        spare = (
+            (yield from self._most_spare(admitting, refusal, Applicant(group.terms, wall)))
+            if refusal.claim
+            else room
+        )
         if (row := classes.rows.get(group)) is None:
             return
         rows = classes.family_of(row, classes.flags[columns.TRY])
@@ -76,6 +80,8 @@ class Pruning:
             return
         classes.settle(rows[fails])
         is_kept = ~fails & (no_smaller | ~classes.fitting(spare, rows))
+        if self._admission.nominations.claims:
+            is_kept &= classes.numbers[columns.PRIORITY][rows] <= group.terms.priority
         self._keep_back(rows[is_kept & self._is_bound(rows, refusal, wall)])
 
     def _most_slots(self, shape: Shape, admitting: Mask) -> Search[float]:
@@ -86,12 +92,14 @@ class Pruning:
         filters = self._context.filters
         return (yield from filters.most_slots(gpus, filters.room(gpus) * admitting))
 
-    def _most_spare(self, admitting: Mask, refusal: Refusal) -> Search[list[float]]:
+    def _most_spare(
+        self, admitting: Mask, refusal: Refusal, applicant: Applicant
+    ) -> Search[list[float]]:
         """As `most_room`, but of a node with a claim on it only what that can spare."""
         nodes = self._context.nodes
         reserved = self._admission.reservation.present_claim
         spares = yield from self._admission.spares(
-            admitting, reserved if reserved is refusal.claim else None, None
+            admitting, reserved if reserved is refusal.claim else None, applicant
         )
         others = admitting.copy()
         others[list(spares)] = False

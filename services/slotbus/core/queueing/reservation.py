@@ -14,7 +14,7 @@ import heapq
 import math
 from typing import NamedTuple
 
-from slotbus.core.budget import Search, Task
+from slotbus.core.budget import Search, SearchTask
 from slotbus.core.placement import node_index
 from slotbus.core.placement.columns import Mask
 from slotbus.core.placement.filters import lowest_first
@@ -47,7 +47,7 @@ class Reservation:
         self._nominations = nominations
         self._basis: tuple[str, float] | None = None  # the holder, and when its round began
         self._plan = _ReservationPlan()
-        self._task: Task[_ReservationPlan] | None = None
+        self._task: SearchTask[_ReservationPlan] | None = None
         self._wait = 0  # how much of the task's work a caller waits for
         self._work = 0  # that the plan took
         self._stamp = 0  # of the node index, when the plan was begun
@@ -113,7 +113,7 @@ class Reservation:
     def _begin(
         self, search: Search[_ReservationPlan], holder: Waiting, wall: float, wait: int
     ) -> None:
-        self._task = Task(search, holder.id)
+        self._task = SearchTask(search, holder.id)
         self._wait = wait
         self._begun_at = wall
 
@@ -171,8 +171,10 @@ class Reservation:
         expected = -math.inf
         slots = None
         for node in nodes:
-            for (token, place), held in node.slots.items():
-                heapq.heappush(departures, (self._expected_end(held, began), -token, place, held))
+            with self._context.faults.contained("reserving a node", node.name):
+                for (token, place), held in node.slots.items():
+                    end = self._expected_end(held, began)
+                    heapq.heappush(departures, (end, -token, place, held))
             self._context.budget.charge(3 * len(node.slots))
             if slots := (yield from clearing.consider(node.name)):
                 break

@@ -7,7 +7,7 @@ Its indexes follow the state's `changes`, so there is one scheduler for a state 
 import math
 from collections import OrderedDict
 
-from slotbus.core.budget import Budget, Search, SearchError, T, Task
+from slotbus.core.budget import Budget, Search, SearchError, SearchTask, T
 from slotbus.core.faults import Faults
 from slotbus.core.placement import node_index
 from slotbus.core.queueing import class_index
@@ -144,7 +144,7 @@ class Scheduler:
         try:
             nodes.update(node, change)
         except Exception as error:
-            self._faults.note("indexing a node", node.name, error)
+            self._faults.note_node("indexing a node", node.name, error, closes=True)
             nodes.remove(node.name)
         if nodes.size != size:
             self.abandon_searches()
@@ -174,7 +174,7 @@ class Scheduler:
         self.preemption.note_tenant(tenant)
 
     def _run(self, search: Search[T], request_id: str | None, limit: float) -> T | None:
-        task = Task(search, request_id)
+        task = SearchTask(search, request_id)
         is_done = self._budget.spent < limit and task.advance(self._budget, limit)
         return task.result if is_done else None
 

@@ -4,6 +4,7 @@ A device with a hardware id is offered by one node at most: the node on which it
 it is free, the first by name of the heard nodes that report it. Every other node withholds it.
 """
 
+from slotbus.core.faults import Faults
 from slotbus.core.state.changes import Changes, NodeChange
 from slotbus.core.state.machine import Machine, machine_of
 from slotbus.core.state.node import Holding, Node, NodeStatus, SlotKey, UnschedulableReason
@@ -58,12 +59,15 @@ class Fleet:
         self._report(node, _status_of(row), machine)
         return node
 
-    def observe_failure(self, row: NodeRow | RowUpdate) -> None:
-        """Taking in the row met a bug. The node offers nothing until a later row can be read."""
-        node = self.node(row.node)
-        known = (row.version, row.partition, False, row.reporter, row.applied, row.assigned)
-        node.is_faulty = True
-        self._report(node, NodeStatus(*known, row.leases, tuple(row.withheld)), None)
+    def observe_failure(self, name: str, row: NodeRow | RowUpdate | None) -> None:
+        """Taking in a row met a bug. The node offers nothing until a later one can be read."""
+        node = self.node(name)
+        if row is not None:
+            known = (row.version, row.partition, False, row.reporter, row.applied, row.assigned)
+            node.status = NodeStatus(*known, row.leases, tuple(row.withheld))
+        node.machine = None
+        self.set_faulty(node)
+        self._changes.note_node(node, NodeChange.RESHAPED)
 
     def observe_removal(self, name: str) -> None:
         if (node := self.nodes.get(name)) is not None:
@@ -74,18 +78,27 @@ class Fleet:
         read_to = progress.read_to_ms / 1000
         self._read_to[progress.partition] = max(read_to, self._read_to.get(progress.partition, 0))
 
-    def set_time(self, wall: float) -> None:
+    def set_time(self, wall: float, faults: Faults) -> None:
         """Close the nodes of partitions that the table has fallen behind on, and open the rest."""
         fresh = {p for p, read_to in self._read_to.items() if is_fresh(read_to, wall)}
         if changed := fresh ^ self._fresh:
             self._fresh = fresh
             for node in self.nodes.values():
-                if node.status.partition in changed:
-                    self._review(node)
+                try:
+                    if node.status.partition in changed:
+                        self._review(node)
+                except Exception as error:
+                    faults.note_node("reading a row", node.name, error, closes=True)
 
-    def set_faulty(self, node: Node, *, is_faulty: bool) -> None:
-        """Note whether handling the node's report failed."""
-        node.is_faulty = is_faulty
+    def set_faulty(self, node: Node) -> None:
+        """Handling its report failed. This runs none of the code that may have been the cause."""
+        node.is_faulty = True
+        if node.unschedulable != "faulty":
+            node.unschedulable = "faulty"
+            self._changes.note_node(node, NodeChange.RESHAPED)
+
+    def clear_faulty(self, node: Node) -> None:
+        node.is_faulty = False
         self._review(node)
 
     # Decisions
@@ -159,7 +172,7 @@ class Fleet:
 
     def _follow_former_names(self, node: Node, earlier: Machine | None) -> None:
         for name in earlier.former_names if earlier else ():
-            del self._successors[name][node]
+            self._successors.setdefault(name, {}).pop(node, None)
             if not self._successors[name]:
                 del self._successors[name]
         for name in node.machine.former_names if node.machine else ():
