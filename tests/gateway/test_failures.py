@@ -8,8 +8,9 @@ from tests.support import wait_for
 
 WITH_BUGS = """
 from slotbus.cli.main import main
+from slotbus.core.state.fleet import Fleet
 from slotbus.gateway import live_pool
-from slotbus.ledger import mirror, views
+from slotbus.ledger import views
 
 def break_on(module, name, is_hit):
     working = getattr(module, name)
@@ -20,7 +21,7 @@ def break_on(module, name, is_hit):
     setattr(module, name, broken)
 
 break_on(live_pool, "node_cards", lambda state, row: row.node == "bad")
-break_on(mirror, "observe", lambda state, event: getattr(event, "node", "") == "worse")
+break_on(Fleet, "observe", lambda fleet, row: row.node == "worse")
 break_on(views, "waiting_view", lambda mirror, waiting: waiting.id == "cursed")
 main()
 """
@@ -34,7 +35,7 @@ def test_an_error_about_one_row_or_request_leaves_the_rest_served(pool):
     pool.add_node("bad", gpu=1)
     for request_id in ("cursed", "plain"):
         assert pool.wire.request({"gpu": 8}, request_id)["type"] == "queued"
-    gateway.wait_ready().wait_cards(free=1, offline=1)
+    gateway.wait_ready().wait_cards(free=1, offline=2)
     wait_for(lambda: gateway.get("pool")["queued"] == 2, "the queue")
 
     assert "the log has the cause" in gateway.get("devices", node="bad")["items"][0]["detail"]

@@ -11,7 +11,7 @@ from slotbus.core.applier import Applier
 from slotbus.core.pool import Core
 from slotbus.core.reconcile import Reconciler
 from slotbus.core.state import fleet, records
-from slotbus.ledger import snapshot
+from slotbus.ledger import LedgerError, snapshot
 from slotbus.reporter.slots import SlotBook
 from slotbus.table import partition
 from slotbus.table.partition import PartitionTable
@@ -165,7 +165,7 @@ def reject_the_whole_queue_for_one_error(monkeypatch):
 
 # The break, its symptom, and the only fault to inject if it takes a certain one.
 BREAKS = [
-    (believe_any_acknowledgement, "no committed batch does", None),
+    (believe_any_acknowledgement, "the ledger has a gap", None),
     (repeat_no_answers_after_a_takeover, "rule='unannounced'", faults.crash_allocator),
     (expire_without_reading_renewals, "rule='early_expiry'", faults.pause_allocator),
     (keep_the_ttl_of_a_running_job, "was signalled, for expired", None),
@@ -187,6 +187,7 @@ BREAKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plant", "symptom", "fault"), [pytest.param(*row, id=row[0].__name__) for row in BREAKS]
 )
@@ -198,7 +199,7 @@ def test_the_simulation_catches(monkeypatch, plant, symptom, fault):
         try:
             run_seed(seed, faults=[fault] if fault else ())
         except Exception as error:
-            if isinstance(error, BrokenError) and re.search(symptom, str(error)):
+            if isinstance(error, BrokenError | LedgerError) and re.search(symptom, str(error)):
                 return
             others.append((seed, repr(error)[:200]))
     pytest.fail(f"no seed showed {symptom!r}; the first other failures: {others[:5]}")

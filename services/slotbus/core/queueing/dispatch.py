@@ -19,8 +19,8 @@ from slotbus.core.placement import node_index
 from slotbus.core.placement.columns import Mask
 from slotbus.core.queueing import class_index as columns
 from slotbus.core.queueing.admission import Admission, Applicant, Refusal
-from slotbus.core.queueing.class_index import most_room
 from slotbus.core.queueing.claims import RoomClaim
+from slotbus.core.queueing.class_index import most_room
 from slotbus.core.queueing.context import SchedulingContext
 from slotbus.core.queueing.pruning import Pruning
 from slotbus.core.state.leases import EquivalenceClass, Waiting
