@@ -35,7 +35,7 @@ def test_an_error_about_one_row_or_request_leaves_the_rest_served(pool):
     pool.add_node("bad", gpu=1)
     for request_id in ("cursed", "plain"):
         assert pool.wire.request({"gpu": 8}, request_id)["type"] == "queued"
-    gateway.wait_ready().wait_cards(free=1, offline=2)
+    gateway.wait_ready().wait_cards(free=1, offline=1)
     wait_for(lambda: gateway.get("pool")["queued"] == 2, "the queue")
 
     assert "the log has the cause" in gateway.get("devices", node="bad")["items"][0]["detail"]

@@ -3,7 +3,7 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from slotbus.allocator.drafts import Draft, Drafts
 from slotbus.allocator.node_updates import NodeUpdates
@@ -17,11 +17,10 @@ from slotbus.ledger import Follower
 from slotbus.ledger.mirror import observe
 from slotbus.ledger.table_feed import TableEvent
 from slotbus.messages import (
+    ClientMessage,
+    Command,
     DeadLetter,
     MessageError,
-    Release,
-    Renew,
-    Request,
     dead_letter,
     decode_command,
     decode_request,
@@ -31,9 +30,11 @@ from slotbus.messages.dead_letters import return_address
 from slotbus.messages.ledger import Offsets
 from slotbus.messages.requests import Asking
 
+Addressed = TypeVar("Addressed", bound=Asking)
+
 INPUTS = (topics.COMMANDS, topics.REQUESTS)
-_CLIENT_MESSAGES = (Request, Renew, Release)
 _MOST_DRAFTS = 3
+_INPUTS_AT_ONCE = 32
 _HANDLING = "handling an input"
 
 
@@ -169,13 +170,19 @@ class LeaderState:
         if not self.inputs:
             self.core.on_idle()
             return False
-        topic, record = self.inputs[0]
-        if self._handle(topic, record):
+        budget = self.core.budget
+        handled = {}
+        first_ms = self.inputs[0][1].timestamp
+        for _ in range(min(len(self.inputs), _INPUTS_AT_ONCE)):
+            topic, record = self.inputs[0]
+            if budget.spent >= budget.limit or not self._handle(topic, record):
+                break
             self.inputs.popleft()
-            self.drafts.collect(self.applier)
-            draft = self.drafts.open
-            draft.handled[topic] = record.offset + 1
-            draft.first_input_ms = draft.first_input_ms or record.timestamp
+            handled[topic] = record.offset + 1
+        self.drafts.collect(self.applier)
+        draft = self.drafts.open
+        draft.handled.update(handled)
+        draft.first_input_ms = draft.first_input_ms or first_ms
         return True
 
     def _handle(self, topic: str, record: Record) -> bool:
@@ -183,29 +190,30 @@ class LeaderState:
         core = self.core
         core.budget.spent += 20 + len(record.value or b"") // 16
         is_decided = record.offset < self.decided[topic]
-        subject = f"{topic} {record.offset}"
+        message: ClientMessage | Command | None = None
         try:
-            is_request = topic == topics.REQUESTS
-            message = (decode_request if is_request else decode_command)(record.value)
-            self._check_addressable(message)
-            # By id and not by offset, since its sender sends it again when no answer comes.
-            subject = f"{message.type} {message.request_id}"
-            if core.faults.is_quarantined(_HANDLING, subject, self.applier.clock.now):
-                raise MessageError(replies.FAULTY)
-            if isinstance(message, _CLIENT_MESSAGES):
+            if topic == topics.REQUESTS:
+                message = self._admitted(decode_request(record.value))
                 return core.on_message(message, decided=is_decided)
+            message = self._admitted(decode_command(record.value))
             return is_decided or core.on_command(message)  # a decided one's answer is in the ledger
         except MessageError as error:
             self._refuse(topic, record, error)
         except Exception as error:
+            subject = _subject_of(message) if message else f"{topic} {record.offset}"
             core.guard.on_fault(_HANDLING, subject, error, is_torn=core.abandon_input())
             self._refuse(topic, record, MessageError(replies.FAULTY))
         return True
 
-    def _check_addressable(self, message: Asking) -> None:
+    def _admitted(self, message: Addressed) -> Addressed:
         if message.reply_partition >= self._reply_partitions:
             last = self._reply_partitions - 1
             raise MessageError(f"reply_partition: matches has partitions 0 to {last}")
+        faults = self.core.faults
+        now = self.applier.clock.now
+        if faults.has_quarantined and faults.is_quarantined(_HANDLING, _subject_of(message), now):
+            raise MessageError(replies.FAULTY)
+        return message
 
     def _refuse(self, topic: str, record: Record, error: MessageError) -> None:
         self.core.budget.spent += 300
@@ -219,3 +227,8 @@ class LeaderState:
     def _bury(self, letter: DeadLetter) -> None:
         self.dead_letters += 1
         self.drafts.open.envelopes.append((topics.DEAD_LETTERS, 0, None, letter.encode()))
+
+
+def _subject_of(message: Asking) -> str:
+    """By id and not by offset, since a sender that gets no answer sends its message again."""
+    return f"{message.type} {message.request_id}"

@@ -33,7 +33,7 @@ _PROGRESS_WITHIN_S = 15.0
 # The state is a million long-lived objects with no cycles. A full pass would stop all grants for
 # seconds, and a pass over the middle generation takes as long as it is large.
 _GC_WHILE_LOADING = (2_000_000, 20, 500)
-_GC_WHILE_SERVING = (10_000, 3, 10_000)
+_GC_WHILE_SERVING = (20_000, 1, 10_000)
 _REPORT_FAULTS_EVERY_S = 0.25
 
 log = get_logger()

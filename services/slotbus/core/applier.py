@@ -100,7 +100,7 @@ class Applier:
         verify(state, asked.terms.tenant, slots)
         for slot in slots:
             node = state.fleet.nodes[slot.node]
-            if node.machine is not None and node.capacity != node.machine.total:
+            if node.machine is not None and node.machine.units != node.capacity:
                 self.decide("capacity", node=node.name, total=amounts_of(node.machine.total))
         whose = (asked.id, asked.terms, asked.secret, asked.reply)
         lease = Lease(*whose, state.seq + 1, self.clock.wall, asked.at, slots)
@@ -133,13 +133,12 @@ class Applier:
         return self.tell(asked.reply, answer)
 
     def end(self, lease: Lease, reason: str, detail: str = "") -> Outgoing:
-        which = {"id": lease.id, "token": lease.token}
-        self.decide("end", **which, at=self.clock.wall, reason=reason, detail=detail)
+        self._apply(records.end_record(lease, self.state.seq + 1, self.clock.wall, reason, detail))
         self.budget.spent += _work_of(lease)
         self.ttls.cancel(lease.id)
         self.endings.cancel(lease.id)
-        self.lapses.cancel(lease.id)
-        self._lapse_s.pop(lease.id, None)
+        if self._lapse_s.pop(lease.id, None):
+            self.lapses.cancel(lease.id)
         return self.tell(lease.reply, replies.closed(lease.id, self.state.closed[lease.id]))
 
     def evict(

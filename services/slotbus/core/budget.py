@@ -105,7 +105,7 @@ class RoundRobin:
             idle += 1
             while activity():
                 idle = 1
-                if self._budget.is_spent:
+                if self._budget.spent >= self._budget.limit:
                     return False
         self._order = deque(self._activities)
         return True

@@ -29,6 +29,7 @@ class Faults:
     def __init__(self) -> None:
         self.caught: deque[CaughtBug] = deque(maxlen=100)
         self.nodes: dict[str, bool] = {}  # to look at again, with whether to close each until then
+        self.has_quarantined = False
         self._quarantined_until: dict[tuple[str, str], float] = {}
 
     def note(self, activity: str, subject: str, error: Exception) -> None:
@@ -49,12 +50,11 @@ class Faults:
             self.note_node(activity, name, error)
 
     def quarantine(self, activity: str, subject: str, now: float) -> None:
+        self.has_quarantined = True
         self._quarantined_until[activity, subject] = now + _QUARANTINE_S
 
     def is_quarantined(self, activity: str, subject: str, now: float) -> bool:
         """Each time that it is counts as the fault happening again."""
-        if not self._quarantined_until:
-            return False
         if is_so := self._quarantined_until.get((activity, subject), now) > now:
             self.note(activity, subject, TornStateError("it is in quarantine"))
         return is_so

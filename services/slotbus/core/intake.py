@@ -1,7 +1,6 @@
 """Handling what clients send: request, renew and release."""
 
 import hmac
-from typing import NamedTuple
 
 from slotbus.core import replies
 from slotbus.core.applier import Applier
@@ -16,12 +15,6 @@ _SEARCHING = Explanation(
 )
 
 
-class SearchAllowance(NamedTuple):
-    scheduler: Scheduler
-    most_work: float
-    is_settled: bool  # nothing that waits can start; else a new request would pass it, so it waits
-
-
 class Intake:
     def __init__(self, applier: Applier) -> None:
         self._applier = applier
@@ -31,24 +24,23 @@ class Intake:
         return request.dry_run or not (decided or self._state.find(request.request_id))
 
     def handle(
-        self, message: ClientMessage, search: SearchAllowance | None, *, decided: bool
+        self, message: ClientMessage, scheduler: Scheduler | None, most_work: float, decided: bool
     ) -> None:
-        """`search` is for a request that `needs_search`."""
+        """A request that `needs_search` comes with the scheduler, and the work that it gets."""
         answers = self._applier.answers
         told = len(answers)
         self._applier.budget.spent += 15
-        if search is None or not isinstance(message, Request):
+        if scheduler is None or message.type != "request":
             answer = self._answer(message, decided)
         elif denial := self._denial(message):
             answer = denial
         elif message.dry_run:
-            wall = self._applier.clock.wall
-            outcome = search.scheduler.explain(terms_of(message), wall, None, search.most_work)
+            outcome = scheduler.explain(
+                terms_of(message), self._applier.clock.wall, None, most_work
+            )
             answer = replies.explained(message.request_id, outcome)
         else:
-            answer = self._new(
-                message, search.scheduler, search.most_work if search.is_settled else 0
-            )
+            answer = self._new(message, scheduler, most_work)
         # A decision has told the request's own partition already.
         is_told = len(answers) > told and answers[-1][1] is answer
         if not is_told or answers[-1][0] != message.reply_partition:
@@ -66,13 +58,13 @@ class Intake:
         ):
             detail = "the request has a secret, and this message does not carry it"
             return replies.error(request_id, "wrong_secret", detail)
-        if isinstance(message, Request):
+        if message.type == "request":
             return self._repeated(message, found)
         if refusal := _token_refusal(message, found):
             return refusal
         if isinstance(found, Closed):
             return replies.closed(request_id, found)
-        if isinstance(message, Renew) and isinstance(found, Lease):
+        if message.type == "renew" and isinstance(found, Lease):
             self._applier.renew(found)
             return replies.renewed(found)
         if decided:
@@ -92,7 +84,7 @@ class Intake:
         outcome = scheduler.offer(terms, wall, most_work)
         if outcome is None:
             outcome = _SEARCHING
-        elif not isinstance(outcome, Explanation):
+        elif isinstance(outcome, tuple):
             return self._applier.grant(asked, outcome)
         elif not terms.wait_s:
             return self._applier.close(asked, "rejected", outcome.reason, outcome.detail)

@@ -13,7 +13,7 @@ from slotbus.core.budget import Budget, RoundRobin, Search, SearchError, SearchT
 from slotbus.core.expiry import Expiry
 from slotbus.core.faults import Faults
 from slotbus.core.guard import FaultGuard
-from slotbus.core.intake import Intake, SearchAllowance
+from slotbus.core.intake import Intake
 from slotbus.core.operations import Operations
 from slotbus.core.proposals import Proposals
 from slotbus.core.queueing.scheduler import Scheduler
@@ -22,7 +22,7 @@ from slotbus.core.state.changes import NodeChange
 from slotbus.core.state.node import Node
 from slotbus.core.state.pool_state import PoolState
 from slotbus.core.timers import Timers
-from slotbus.messages import ClientMessage, Command, NodeRow, Request, RowUpdate, ledger
+from slotbus.messages import ClientMessage, Command, NodeRow, RowUpdate, ledger
 
 # New requests may hold up the inputs behind them for this much work in all, and for a little more
 # with each input. One that needs more is queued, and its search goes on in later turns.
@@ -79,27 +79,30 @@ class Core:
         `decided` means that an earlier leader acted on it, and only its answer may be owed.
         """
         budget = self.budget
-        search = None
-        if isinstance(message, Request) and self._intake.needs_search(message, decided=decided):
+        scheduler = None
+        most_work = 0.0
+        if message.type == "request" and self._intake.needs_search(message, decided=decided):
             if not self._proposals.catch_up():
                 return False
-            is_settled = not self.state.queue or self._dispatch_first()
+            is_settled = not self.state.queue.classes or self._dispatch_first()
             if not is_settled and self._credit > 0:
                 return False
-            most_work = (
-                min(self._credit, _MOST_WORK_AT_ONCE) if budget.limit < math.inf else math.inf
-            )
-            search = SearchAllowance(self._proposals.scheduler, most_work, is_settled)
+            scheduler = self._proposals.scheduler
+            # Unless the queue is settled, a request joins it with no search, so as to pass nobody.
+            if is_settled or message.dry_run:
+                most_work = (
+                    min(self._credit, _MOST_WORK_AT_ONCE) if budget.limit < math.inf else math.inf
+                )
         began = budget.spent
         self._input_began_at = self.state.seq
         try:
-            self._intake.handle(message, search, decided=decided)
+            self._intake.handle(message, scheduler, most_work, decided)
         except SearchError as error:
-            if search is None or error.args[0] is None:
+            if error.args[0] is None:
                 raise
             # The bug is another request's, which this one's search came across. This one waits.
             self._proposals.on_fault("searching", error)
-            self._intake.handle(message, search._replace(most_work=0), decided=decided)
+            self._intake.handle(message, scheduler, 0, decided)
         self._input_began_at = None
         credit = self._credit + _CREDIT_PER_INPUT - (budget.spent - began)
         self._credit = _MOST_CREDIT if credit > _MOST_CREDIT else max(credit, -_MOST_WORK_AT_ONCE)

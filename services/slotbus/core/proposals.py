@@ -69,7 +69,7 @@ class Proposals:
         try:
             if not self.scheduler.catch_up():
                 return True
-            proposal = bool(self._state.queue) and propose(clock.wall)
+            proposal = bool(self._state.queue.classes) and propose(clock.wall)
         except Exception as error:
             self.on_fault(step, error)
             return True

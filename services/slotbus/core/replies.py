@@ -1,12 +1,16 @@
 """Answers as they go on the wire. `slotbus.messages.answers` has their models."""
 
+import functools
 from collections.abc import Iterable
 
 from slotbus.core.state.leases import Closed, Lease, Waiting
-from slotbus.core.state.slots import Slots, slot_record
+from slotbus.core.state.slots import DeviceShare, Slot, Slots, slot_record
 from slotbus.messages import Explanation, Outgoing
 from slotbus.messages.environment import docker_gpus, slot_environment
 from slotbus.messages.ledger import SlotRecord
+from slotbus.resources import ResourceProfile
+
+_MOST_DEVICES_CACHED = 8
 
 SEARCHING = "searching"
 FAULTY = "the allocator failed on this message, which is a bug; its log has the cause"
@@ -23,14 +27,14 @@ def present_state(request_id: str, found: Lease | Waiting | Closed) -> Outgoing:
     return queued(found) if isinstance(found, Waiting) else closed(request_id, found)
 
 
-def granted(lease: Lease, slots: Iterable[SlotRecord]) -> Outgoing:
+def granted(lease: Lease, records: Iterable[SlotRecord]) -> Outgoing:
     return {
         "v": 1,
         "type": "granted",
         "request_id": lease.id,
         "seq": lease.token,
         "token": lease.token,
-        "slots": [_granted_slot(slot) for slot in slots],
+        "slots": list(map(_granted_slot, lease.slots, records)),
         "ttl_s": lease.terms.ttl_s,
     }
 
@@ -84,7 +88,7 @@ def explained(request_id: str, outcome: Slots | Explanation | None) -> Outgoing:
     if isinstance(outcome, Explanation):
         return head | {"fits": False} | outcome.model_dump()
     nodes = ", ".join(dict.fromkeys(slot.node for slot in outcome))
-    slots = [_granted_slot(slot_record(slot)) for slot in outcome]
+    slots = [_granted_slot(slot, slot_record(slot)) for slot in outcome]
     detail = f"would start now on {nodes}"
     return head | {"fits": True, "reason": "fits", "detail": detail, "slots": slots}
 
@@ -96,6 +100,18 @@ def _with_reason(kind: str, request_id: str, reason: str, detail: str) -> Outgoi
     return {"v": 1, "type": kind, "request_id": request_id, "reason": reason, "detail": detail}
 
 
-def _granted_slot(slot: SlotRecord) -> Outgoing:
-    env = slot_environment(slot)
-    return {**slot, "env": env, "docker_gpus": docker_gpus(env)}
+def _granted_slot(slot: Slot, record: SlotRecord) -> Outgoing:
+    if slot.items or len(slot.devices) > _MOST_DEVICES_CACHED:
+        return {**record, **_variables(record)}
+    return {**record, **_variables_of(slot.devices)}
+
+
+@functools.lru_cache(maxsize=16_384)
+def _variables_of(devices: tuple[DeviceShare, ...]) -> Outgoing:
+    """The same cards are granted again and again."""
+    return _variables(slot_record(Slot("", ResourceProfile.ZERO, devices)))
+
+
+def _variables(record: SlotRecord) -> Outgoing:
+    env = slot_environment(record)
+    return {"env": env, "docker_gpus": docker_gpus(env)}

@@ -118,9 +118,11 @@ class Mirror:
             self._on_batch(batch)
 
     def _observe(self, event: TableEvent) -> None:
-        observe(self.state, event, self._faults)
         report(self._faults, self._failures)
-        if self._on_table:
+        observe(self.state, event, self._faults)
+        if self._faults.caught:
+            report(self._faults, self._failures)
+        elif self._on_table:
             with self._failures.contained("reading a row", node=getattr(event, "node", "")):
                 self._on_table(event)
 

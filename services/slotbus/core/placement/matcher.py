@@ -1,6 +1,7 @@
 """The exact matcher: one slot of a shape on one node, or the first thing that stops it."""
 
 import itertools
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -19,6 +20,7 @@ METERED = ""
 """Stands for the resource of whichever card is sold by amounts."""
 
 _MOST_COMBINATIONS = 256
+_PART = operator.itemgetter(1)
 
 Pick = tuple[tuple[Card, DeviceShare], ...]
 
@@ -94,11 +96,10 @@ def _cards_asked(
     machine: Machine, units: Mapping[str, int], gpu_memory: int | None
 ) -> dict[str, Sequence[Card]]:
     """For each resource that is granted card by card, the cards to choose from."""
-    asked: dict[str, Sequence[Card]] = {
-        resource: cards
-        for resource, cards in machine.cards.items()
-        if resource in units and cards[0].capacity is None
-    }
+    asked: dict[str, Sequence[Card]] = {}
+    for resource, cards in machine.cards.items():
+        if resource in units and cards[0].capacity is None:
+            asked[resource] = cards
     if gpu_memory:
         asked[GPU] = [card for card in machine.cards.get(GPU, ()) if card.capacity is None]
     if machine.metered and _metered_amounts(machine.metered, units):
@@ -172,17 +173,19 @@ def _picks(
     # One process can use only one MIG slice, so slices are no answer to "several GPUs".
     takes_slices = count == 1 or any(c.name.startswith("gpu.mig") for c in shape.constraints)
     use = node.device_use
-    cordons = node.excluded
-    idle = [
-        card
-        for card in cards
-        if card.id not in use
-        and card.state == "ok"
-        and card.id not in cordons
-        and not ((card.outside_memory or card.outside_unmeasured) and card.has_outsiders)
-        and (not memory or (card.memory or 0) >= memory)
-        and (takes_slices or card.kind != "mig")
-    ]
+    excluded = node.excluded
+    is_any_as_good = count == 1 and node.machine is not None and not node.machine.is_linked
+    idle = []
+    for card in cards:
+        if card.id in use or card.state != "ok" or card.id in excluded:
+            continue
+        if (card.outside_memory or card.outside_unmeasured) and card.has_outsiders:
+            continue
+        if (memory and (card.memory or 0) < memory) or (card.kind == "mig" and not takes_slices):
+            continue
+        if is_any_as_good and card.kind != "mig" and not fraction:
+            return [((card, part_of(card)),)]
+        idle.append(card)
     if len(idle) < count or fraction:
         return Obstacle("cards", resource, wanted, min(len(idle), count) * UNIT)
     if count == 1:
@@ -248,7 +251,7 @@ def _slot(
         profile = _all_taken(shape, profile, pick)
         if refusal := shortage(node, machine, profile.units, shape.role):
             return refusal
-    devices = tuple([part for _, part in pick])
+    devices = tuple(map(_PART, pick))
     items = []
     named = len(devices)
     for resource in {pool.resource: None for pool in machine.pools} if machine.pools else ():

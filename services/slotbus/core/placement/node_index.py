@@ -46,14 +46,14 @@ _MOST_TOLD_APART = 8
 class IndexedNode:
     """A node that has a machine, with all that changes only when the node is reshaped."""
 
-    __slots__ = ("_default_slot", "_offers", "_others", "kind", "machine", "node", "vacancy")
+    __slots__ = ("_default_slot", "_offers", "kind", "machine", "node", "others", "vacancy")
     kind: Kind
 
     def __init__(self, node: Node, machine: Machine) -> None:
         self.node = node
         self.machine = machine
         self.vacancy: Vacancy | None = None  # None unless it takes grants
-        self._others = tuple([name for name in machine.units if name not in _RANKED])
+        self.others = tuple([name for name in machine.units if name not in _RANKED])
         self._default_slot = frozenset(machine.default_slot.units.items())
         self._offers: dict[str, int] | None = None  # each GPU's share when no lease is on it
         if (cards := machine.cards.get(GPU)) and not any(card.capacity for card in cards):
@@ -65,21 +65,29 @@ class IndexedNode:
             return -(-self.kind.gpus // UNIT)
         return sum(map(bool, self._offers.values()))
 
-    def key(self, free: dict[str, int]) -> VacancyKey:
+    def key(self) -> VacancyKey:
         """Nodes with one key are short of the same amounts, though their cards may differ."""
-        gpu = free.get(GPU, 0)
+        used = self.node.used
+        total = self.machine.units
+        gpu = self.kind.gpus - used.get(GPU, 0)
         if self._offers is None:
-            whole, part = divmod(gpu, UNIT)
+            whole, part = divmod(max(0, gpu), UNIT)
             rooms = [part, *[UNIT] * min(whole, MAX_DEVICES_PER_NODE)]
         else:
             use = self.node.device_use
-            rooms = sorted([r - use[i][0] if i in use else r for i, r in self._offers.items()])
-        rest: tuple[Hashable, ...] = (gpu, self._default_slot, *map(free.get, self._others))
+            rooms = [r - use[i][0] if i in use else r for i, r in self._offers.items()]
+            rooms.sort()
+        rest: tuple[Hashable, ...] = (gpu, self._default_slot)
+        for name in self.others:
+            rest += (total[name] - used.get(name, 0),)
         for role, kept in self.machine.reserved.items():
-            used = self.node.used_by_role.get(role, {})
-            rest += tuple([max(0, units - used.get(name, 0)) for name, units in kept.units.items()])
-        free_rooms = tuple(rooms[bisect.bisect(rooms, 0) :])
-        return self.kind, free.get("cpu", 0), free.get("memory", 0), free_rooms, rest
+            by_role = self.node.used_by_role.get(role, {})
+            rest += tuple([max(0, units - by_role.get(n, 0)) for n, units in kept.units.items()])
+        # A machine may shrink below what it has granted.
+        cpu = total.get("cpu", 0) - used.get("cpu", 0)
+        memory = total.get("memory", 0) - used.get("memory", 0)
+        free = tuple(rooms[bisect.bisect(rooms, 0) :])
+        return self.kind, cpu if cpu > 0 else 0, memory if memory > 0 else 0, free, rest
 
 
 class NodeIndex:
@@ -180,9 +188,8 @@ class NodeIndex:
             cells[FREED_AT, row] = self.freed_at = self.stamp
         if node.unschedulable is not None:
             return
-        free = node.free()
         before = self._leave(row)
-        after = self._join(row, member.key(free))
+        after = self._join(row, member.key())
         if before is not None and after.gpu > before.gpu:
             self._gpu_freed += after.gpu - before.gpu
         elif before is not None:
@@ -190,9 +197,13 @@ class NodeIndex:
         cells[IDLE_CARDS, row] = after.idle
         cells[GPU_ROOM, row] = after.gpu
         cells[LARGEST_ROOM, row] = after.rooms[-1] if after.rooms else 0
-        for name, units in free.items():
+        cells[FREE, row] = after.cpu
+        cells[FREE + 1, row] = after.memory
+        cells[FREE + 2, row] = max(0, member.kind.gpus - node.used.get(GPU, 0))
+        for name in member.others:
             if name in self.resources:
-                cells[FREE + self.resources[name], row] = units
+                free = member.machine.units[name] - node.used.get(name, 0)
+                cells[FREE + self.resources[name], row] = max(0, free)
 
     def remove(self, name: str) -> None:
         if (row := self.rows.pop(name, None)) is None:

@@ -38,11 +38,11 @@ class Scorer:
     def score(self, vacancy: Vacancy) -> tuple[float, int] | None:
         """The cost, and the room of the card that a share goes on. None if no slot fits."""
         # Like machines fill up alike, so the same vacancies keep coming back.
-        if vacancy.key not in self._scores:
+        if (found := self._scores.get(vacancy.key)) is None:
             if len(self._scores) >= _MOST_SCORES:
                 self._scores.clear()
-            self._scores[vacancy.key] = self._work_out(vacancy)
-        return self._scores[vacancy.key]
+            found = self._scores[vacancy.key] = self._work_out(vacancy)
+        return found
 
     def _work_out(self, vacancy: Vacancy) -> tuple[float, int] | None:
         kind = vacancy.kind

@@ -161,7 +161,7 @@ class Admission:
         context = self._context
         terms, wall, *_ = applicant
         slots = yield from context.placer.place(terms.shape, among)
-        if slots is None or not self._state.queue:
+        if slots is None or not self._state.queue.classes:
             return slots or NO_ROOM
         reserved = None
         if holder := (yield from self.holder_against(applicant, borrows=borrows)):

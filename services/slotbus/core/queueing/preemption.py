@@ -41,7 +41,7 @@ class Preemption:
         self._task: SearchTask[bool] | None = None
         self._evictions: deque[Preempt] = deque()
         self._members: deque[Waiting] = deque()  # of one class, that are next to look for victims
-        self._borrowers: set[str | None] = set()
+        self.borrowers: set[str | None] = set()
         self._idle_version = -1  # of the context, when there was last nobody to search for
         self._stamp = 0  # of the node index, when its changes were last taken in
 
@@ -56,9 +56,9 @@ class Preemption:
 
     def note_tenant(self, tenant: str | None) -> None:
         if tenant not in self._state.tenants.borrowers:
-            self._borrowers.discard(tenant)
-        elif tenant not in self._borrowers:
-            self._borrowers.add(tenant)
+            self.borrowers.discard(tenant)
+        elif tenant not in self.borrowers:
+            self.borrowers.add(tenant)
             self._context.classes.flags[columns.PREEMPT][:] = True
 
     def step(self, wall: float) -> Preempt | bool:

@@ -53,7 +53,7 @@ class Scheduler:
         if self._state.settings is not self._settings:
             self._follow_settings()
         while changes.nominees or changes.nodes or changes.classes or changes.tenants:
-            if budget.is_spent:
+            if budget.spent >= budget.limit:
                 return False
             self._context.version += 1
             if changes.nominees:
@@ -62,8 +62,11 @@ class Scheduler:
                 self._follow_node(*changes.nodes.popitem(last=False))
             elif changes.classes:
                 self._follow_class(changes.classes.popitem()[0])
-            else:
+            elif self._state.queue.classes or len(self._admission.fairness):
                 self._follow_tenant(changes.tenants.popitem()[0])
+            else:
+                changes.tenants.clear()  # with nothing waiting, nothing is kept about them
+                self.preemption.borrowers.clear()
             budget.spent += 2
         return True
 

@@ -65,7 +65,7 @@ def machine_of(inventory: Inventory) -> Machine:
         attributes=_shared(inventory.attributes),
         by_id={},
         metered=(),
-        is_linked=any(device.links or device.numa for device in devices),
+        is_linked=any(device.links or device.numa != devices[0].numa for device in devices),
         refusal=inventory.why_no_jobs,
         former_names=tuple(dict.fromkeys(inventory.former_names)),
     )

@@ -100,7 +100,7 @@ class Node:
         self.slots: dict[SlotKey, Holding] = {}
         self.attached: dict[SlotKey, str] = {}  # with the reporter that attached it
         self.cordons: dict[str | None, str] = {}  # reasons, by device; None is the whole node
-        self.capacity: ResourceProfile | None = None
+        self.capacity: dict[str, int] | None = None  # the total that its grants were made against
         self.version = 0
         self.attachments_version = 0
         self.forgotten_at = 0
@@ -140,11 +140,7 @@ class Node:
     def free(self) -> dict[str, int]:
         """Never negative, though a machine may shrink below what it has granted."""
         total = self.machine.units if self.machine else {}
-        free = dict(total)
-        for name, units in self.used.items():
-            if name in free:
-                free[name] = free[name] - units if free[name] > units else 0
-        return free
+        return {name: max(0, units - self.used.get(name, 0)) for name, units in total.items()}
 
     def book(self, slot: Slot, role: str | None, sign: int) -> None:
         """Count a slot in (1) or out (-1)."""

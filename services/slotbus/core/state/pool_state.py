@@ -130,7 +130,7 @@ class PoolState:
         self._let_go(key, held.slot, held.terms, d["seq"])
 
     def _apply_capacity(self, d: ledger.Capacity) -> None:
-        self.fleet.node(d["node"]).capacity = read_profile(d["total"])
+        self.fleet.node(d["node"]).capacity = dict(read_profile(d["total"]).units)
 
     def _apply_cordon(self, d: ledger.CordonSet) -> None:
         self.fleet.set_cordon(self.fleet.node(d["node"]), d["device"], d["reason"], d["seq"])

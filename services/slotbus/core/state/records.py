@@ -8,6 +8,7 @@ from slotbus.core.state.node import Node, SlotKey
 from slotbus.core.state.pool_state import PoolState
 from slotbus.core.state.slots import amounts_of, slot_record
 from slotbus.messages import ledger
+from slotbus.resources import ResourceProfile
 
 
 def grant_record(lease: Lease) -> ledger.Grant:
@@ -20,7 +21,19 @@ def grant_record(lease: Lease) -> ledger.Grant:
         "at": lease.at,
         "asked_at": lease.asked_at,
         "terms": lease.terms.record,
-        "slots": [slot_record(slot) for slot in lease.slots],
+        "slots": list(map(slot_record, lease.slots)),
+    }
+
+
+def end_record(lease: Lease, seq: int, at: float, reason: str, detail: str) -> ledger.End:
+    return {
+        "op": "end",
+        "seq": seq,
+        "id": lease.id,
+        "token": lease.token,
+        "at": at,
+        "reason": reason,
+        "detail": detail,
     }
 
 
@@ -113,7 +126,8 @@ def _node_records(node: Node) -> Iterator[ledger.Decision]:
     name = node.name
     seq = node.version
     if node.capacity is not None:
-        yield {"op": "capacity", "seq": seq, "node": name, "total": amounts_of(node.capacity)}
+        total = amounts_of(ResourceProfile.from_units(node.capacity))
+        yield {"op": "capacity", "seq": seq, "node": name, "total": total}
     for device, reason in node.cordons.items():
         yield {"op": "cordon", "seq": seq, "node": name, "device": device, "reason": reason}
     if seq != node.forgotten_at or node.attachments_version > seq:

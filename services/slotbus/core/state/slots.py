@@ -55,7 +55,7 @@ def slot_record(slot: Slot) -> SlotRecord:
     record: SlotRecord = {
         "node": slot.node,
         "profile": amounts_of(slot.profile),
-        "devices": [_device_record(device) for device in slot.devices],
+        "devices": list(map(_device_record, slot.devices)),
     }
     if slot.items:
         record["items"] = {resource: list(items) for resource, items in slot.items}

@@ -29,11 +29,14 @@ class Tenants:
             self.quotas[tenant] = quota
             if limit := quota["limit"]:
                 self.limits[tenant] = dict.fromkeys(limit, 0) | dict(read_profile(limit).units)
+        self._changes.note_tenant(tenant)
         self._review(tenant)
 
     def book(self, tenant: str | None, slot: Slot, sign: int) -> None:
         _count(self.usage, tenant, slot, sign)
-        self._review(tenant)
+        self._changes.note_tenant(tenant)
+        if tenant in self.limits:
+            self._review(tenant)
 
     def book_leaving(self, tenant: str | None, slot: Slot, sign: int) -> None:
         _count(self.leaving, tenant, slot, sign)
@@ -66,7 +69,6 @@ class Tenants:
         return {name: most - usage.get(name, 0) for name, most in limit.items()}
 
     def _review(self, tenant: str | None) -> None:
-        self._changes.note_tenant(tenant)
         if tenant in self.limits and min(self.headroom(tenant).values()) < 0:
             self.borrowers.add(tenant)
         else:

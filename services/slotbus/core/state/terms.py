@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import operator
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -19,6 +20,8 @@ _CACHED = 16_384
 _DEFAULTS: dict[str, Any] = {
     name: Request.model_fields[name].default for name in TermsRecord.__annotations__
 }
+_values_of = operator.itemgetter(*_DEFAULTS)
+_CONSTRAINTS = list(_DEFAULTS).index("constraints")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,13 +72,11 @@ class Terms:
 
 
 def terms_of(request: Request) -> Terms:
-    values = request.__dict__
-    given = [
-        (name, tuple(value) if type(value := values[name]) is list else value)
-        for name in request.model_fields_set
-        if name in _DEFAULTS
-    ]
-    return _terms_of_fields(frozenset(given))
+    values = _values_of(request.__dict__)
+    constraints = values[_CONSTRAINTS]
+    if constraints is not None:
+        values = (*values[:_CONSTRAINTS], tuple(constraints), *values[_CONSTRAINTS + 1 :])
+    return _terms_of_values(values)
 
 
 def terms_from_record(record: TermsRecord) -> Terms:
@@ -84,8 +85,9 @@ def terms_from_record(record: TermsRecord) -> Terms:
 
 
 @functools.lru_cache(maxsize=_CACHED)
-def _terms_of_fields(given: frozenset[tuple[str, Any]]) -> Terms:
+def _terms_of_values(values: tuple[Any, ...]) -> Terms:
     """Defaults are left out and the rest is sorted, so that one body has one digest."""
+    given = zip(_DEFAULTS, values, strict=True)
     record = {name: value for name, value in sorted(given) if value not in (_DEFAULTS[name], ())}
     profile = record["profile"].to_wire()
     record["profile"] = profile if isinstance(profile, str) else dict(sorted(profile.items()))
