@@ -8,8 +8,9 @@ import pytest
 from benchmarks.turns.leader import TimedLeader
 from benchmarks.turns.scenarios import NOW, Scenario
 from slotbus.core import reconcile
-from slotbus.core.applier import Applier
+from slotbus.core.applier import Applier, Clock
 from slotbus.core.placement import attribute_index, feasibility, node_index, trials
+from slotbus.core.pool import Core
 from slotbus.core.queueing import node_counts
 from slotbus.core.queueing.admission import Admission
 from slotbus.core.queueing.class_index import ClassIndex
@@ -196,6 +197,20 @@ def test_a_row_that_cannot_be_read_costs_its_node_until_the_next_row(
     leader.observe(scenario.row(0, version=3))
     leader.settle()
     assert leader.answers["job"][-1]["type"] == "granted"
+
+
+@pytest.mark.parametrize("name", ["settle", "expire", "on_report"])
+def test_a_bug_with_no_subject_stops_no_request(plant, name):
+    scenario = Scenario(2, idle=1, ailing=0, quotas="none")
+    leader = TimedLeader(scenario.state(), NOW)
+    plant(Core, name)
+    leader.observe(scenario.row(0, version=2))
+    leader.send("request", "job", profile={"gpu": 1})
+
+    while leader.leader.work(Clock(NOW, NOW), may_expire=True):
+        pass
+
+    assert "job" in leader.state.leases and leader.leader.core.faults.caught
 
 
 WITH_BUGS = """

@@ -128,6 +128,17 @@ def pools():
     return [(scenario, settled_leader(scenario)) for scenario in (Scenario(300), Scenario(1500))]
 
 
+def test_shares_that_no_node_can_hold_together_are_tried_on_no_node_even_after_a_cordon():
+    pool = VirtualPool(gpu_nodes(1000))
+    asked = {"profile": {"gpu": 0.15}, "count": 50, "pack_by": "node"}
+    pool.dry_run(1, pack_by="node")
+
+    assert calls_of(lambda: pool.request("packed", **asked)) < 2 * len(pool.rows)
+    assert calls_of(lambda: pool.command("cordon", node="n1")) < 2 * len(pool.rows)
+    assert pool.answers["packed"][-1]["reason"] == "impossible"
+    assert pool.request("fewer", **asked | {"count": 48})["type"] == "granted"
+
+
 def test_a_row_costs_in_proportion_to_its_slots():
     def calls_for_a_row(count):
         pool = VirtualPool(gpu_nodes(1, gpu=0, cpu=2000))

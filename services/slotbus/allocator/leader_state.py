@@ -107,7 +107,7 @@ class LeaderState:
 
     def on_table(self, event: TableEvent) -> None:
         if (name := observe(self.core.state, event, self.core.faults)) is not None:
-            self.core.on_report(name)
+            self.core.guard.run("reading a row", name, self.core.on_report, name)
 
     def on_unreadable(self, topic: str, record: Record, error: MessageError) -> None:
         self._bury(dead_letter(topic, record.partition, record.offset, record.value, str(error)))
@@ -151,7 +151,7 @@ class LeaderState:
         self.drafts.open.owes_earlier_answers = self._repeating is not None
 
     def _settle(self) -> bool:
-        return self._did_work(self.core.settle)
+        return self._did_work("scheduling", self.core.settle)
 
     def _expire(self) -> bool:
         if self._next_ends is not None:
@@ -160,11 +160,18 @@ class LeaderState:
                 self._read_until = asked_at
                 self._next_ends = None
                 self.inputs_moved_at = self.applier.clock.now
-        return self._may_expire and self._did_work(lambda: self.core.expire(self._read_until))
+        return self._may_expire and self._did_work(
+            "ending what ran out of time", lambda: self.core.expire(self._read_until)
+        )
 
-    def _did_work(self, run: Callable[[], bool]) -> bool:
+    def _did_work(self, activity: str, run: Callable[[], bool]) -> bool:
+        """The core catches the bugs that have a subject. One that has none skips only this run."""
         seq = self.core.state.seq
-        return not run() or self.core.state.seq != seq
+        try:
+            return not run() or self.core.state.seq != seq
+        except Exception as error:
+            self.core.guard.on_fault(activity, "", error, is_torn=self.applier.is_torn)
+            return False
 
     def _handle_input(self) -> bool:
         if not self.inputs:
