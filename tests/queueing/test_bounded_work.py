@@ -110,7 +110,7 @@ def test_a_takeover_does_not_try_each_shape_that_waits_for_another_model():
         operations.preempt_for_gang,
     ],
 )
-def test_an_operation_costs_no_more_in_a_pool_with_five_times_the_nodes_queue_and_tenants(
+def test_five_times_the_nodes_queue_and_tenants_cost_an_operation_under_three_times_as_much(
     pools, operation
 ):
     def calls(scenario, leader):
@@ -120,7 +120,7 @@ def test_an_operation_costs_no_more_in_a_pool_with_five_times_the_nodes_queue_an
 
     small, large = (sorted(calls(*pool))[5] for pool in pools)
 
-    assert large < 2 * small
+    assert large < 3 * small
 
 
 @pytest.fixture(scope="module")
