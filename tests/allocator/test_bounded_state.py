@@ -15,6 +15,7 @@ def request(request_id, profile, **fields):
     return {"v": 1, "type": "request", "request_id": request_id, "profile": profile} | fields
 
 
+@pytest.mark.slow
 def test_a_trimmed_ledger_restarts_from_its_snapshot_with_nothing_lost(pool):
     pool.env |= SMALL
     _, allocator = pool.start_core()

@@ -236,6 +236,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_the_pool_outlives_bugs_that_leave_a_state_half_changed_and_shows_them(pool):
     port = free_port()
     pool.start("table").wait_ready()

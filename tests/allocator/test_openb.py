@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import data_path, wait_for
 
+pytestmark = pytest.mark.slow
+
 MIB = 1024 * 1024
 
 

@@ -10,6 +10,8 @@ from slotbus.bus import admin
 from tests.audit.histories import attach
 from tests.support import run_slotbus, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def cut(pool, topic, keep=0):
     ends = {(topic, r.partition): r.offset + 1 for r in pool.wire.raw_records(topic)}

@@ -9,10 +9,11 @@ from tests.audit.histories import Forger, attach
 from tests.support import Pool, wait_for
 from tests.support.brokers import own_broker
 
+pytestmark = pytest.mark.slow
+
 ACCEPTED = "an operator accepted the loss"
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_a_backup_restored_as_documented_stops_the_lost_job_and_passes(tmp_path):
     with own_broker() as broker, Pool(broker.address) as pool:

@@ -11,6 +11,8 @@ from slotbus.client import AsyncClient
 from tests.isolation.machine import machine_in
 from tests.support import new_id, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def machine(live):

@@ -11,6 +11,8 @@ from tests.gateway.browsing import chromium, watched_page
 from tests.gateway.serving import Gateway
 from tests.support import FakeNode, inventory, wait_for
 
+pytestmark = pytest.mark.slow
+
 FULL_DISK = "the state folder is full"
 
 

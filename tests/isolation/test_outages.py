@@ -1,8 +1,12 @@
 """A confined job while each service dies, on a Kafka of the test's own."""
 
+import pytest
+
 from tests.isolation.machine import MINORS, UNMANAGED, machine_in
 from tests.support import Pool
 from tests.support.brokers import own_broker
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_job_runs_on_while_reporter_allocator_and_kafka_are_killed():

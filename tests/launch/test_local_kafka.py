@@ -41,6 +41,7 @@ def java_of(process):
     return java
 
 
+@pytest.mark.slow
 def test_data_outlives_a_killed_parent_and_a_change_of_port_and_java(start_kafka, tmp_path):
     data_dir = tmp_path / "dàta \\ dir"
     port = free_port()

@@ -11,6 +11,8 @@ from tests.isolation.machine import AS_NOBODY, HERE, Probe, cgroup_parent, needs
 from tests.support import SLOTBUS, new_id, wait_for
 from tests.table.watching import wait_row
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def core(module_pool):

@@ -22,7 +22,7 @@ from tests.support import SLOTBUS, run_slotbus, wait_for
 from tests.support.pool import short_temp_dir
 from tests.support.processes import Process, own_environment
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.timeout(400), pytest.mark.slow]
 
 MACHINE = ("--resources", "cpus:4;mem:4096;gpus:2", "--isolation", "environment")
 
@@ -220,7 +220,6 @@ def test_the_secured_data_is_never_served_without_credentials(site):
     assert (done.returncode, "a pool with credentials" in done.stderr) == (1, True)
 
 
-@pytest.mark.slow
 def test_a_second_up_on_the_same_data_changes_nothing(site):
     before = {path: path.read_bytes() for path in (site.data / "access").iterdir()}
     done = site.host.run("up", "--listen", f"127.0.0.1:{free_port()}", check=False)
@@ -228,7 +227,6 @@ def test_a_second_up_on_the_same_data_changes_nothing(site):
     assert {path: path.read_bytes() for path in before} == before
 
 
-@pytest.mark.slow
 def test_a_restart_with_no_flag_keeps_leases_credentials_and_withdrawals(site):
     stays = site.account("stays")
     leaves = site.account("leaves")
@@ -249,7 +247,6 @@ def test_a_restart_with_no_flag_keeps_leases_credentials_and_withdrawals(site):
     assert "withdrawn" in leaves.run("nodes", check=False).stderr
 
 
-@pytest.mark.slow
 def test_a_pool_that_began_without_listen_keeps_its_leases():
     site = Site()
     try:

@@ -3,6 +3,7 @@
 import datetime
 import ipaddress
 
+import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -11,6 +12,8 @@ from slotbus.local_kafka import BrokerConfig, Listener, LocalKafka, free_port
 from tests.support import Pool, wait_for
 from tests.table.records import assignment
 from tests.table.watching import add_node, history, wait_row, wait_totals
+
+pytestmark = pytest.mark.slow
 
 
 def write_certificate(folder):

@@ -156,6 +156,7 @@ def test_health_and_metrics(shared):
     assert {("lag_seconds",), ("heartbeat_age_seconds",)} <= samples.keys()
 
 
+@pytest.mark.slow
 def test_workers_share_take_over_and_recover_without_harm_to_any_row(pool):
     first = start_table(pool)
     second = start_table(pool)
