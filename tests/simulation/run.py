@@ -115,6 +115,7 @@ class SimulatedPool:
         self.users.spawn(self._forget_doubtful_nodes())
         yield from self._until(self._is_idle, "every request to be served and end", _CALM_WITHIN_S)
         yield from self._until(self._are_old_names_silent, "old names to fall silent")
+        yield from self._until(self._are_clones_gone, "each name to be its own machine's again")
         yield from self._fill()
 
     def _storm(self):
@@ -176,6 +177,12 @@ class SimulatedPool:
         nodes = [leader.state.fleet.nodes.get(name) for leader in self._leaders() for name in old]
         is_shown = any(isinstance(row, NodeRow) and row.is_heard for row in rows)
         return not is_shown and not any(node and node.status.is_heard for node in nodes)
+
+    def _are_clones_gone(self):
+        """A clone that held a name and stopped may get grants until it is found silent."""
+        rows = self._last_rows(machine.name for machine in self.machines)
+        heard = [isinstance(row, NodeRow) and row.is_heard and row.incarnation for row in rows]
+        return heard == [machine.reporter.incarnation for machine in self.machines]
 
     def _fill(self):
         """Nothing has leaked if one lease can take every card."""

@@ -8,7 +8,9 @@ import pytest
 from slotbus.allocator.replica import Replica
 from slotbus.core import budget
 from slotbus.core.applier import Applier
+from slotbus.core.guard import FaultGuard
 from slotbus.core.pool import Core
+from slotbus.core.proposals import Proposals
 from slotbus.core.reconcile import Reconciler
 from slotbus.core.state import fleet, records
 from slotbus.ledger import LedgerError, snapshot
@@ -140,27 +142,27 @@ def set_no_limit_on_a_turn(monkeypatch):
 
 
 def catch_no_errors(monkeypatch):
-    def on_fault(core, activity, subject, error, *, is_torn):
+    def on_fault(guard, activity, subject, error, *, is_torn):
         raise error
 
-    monkeypatch.setattr(Core, "on_fault", on_fault)
+    monkeypatch.setattr(FaultGuard, "on_fault", on_fault)
 
 
 def go_on_with_a_half_changed_state(monkeypatch):
-    def on_fault(real, core, activity, subject, error, *, is_torn):
-        core.applier.is_torn = False
-        core.applier.decisions.clear()
-        real(core, activity, subject, error, is_torn=False)
+    def on_fault(real, guard, activity, subject, error, *, is_torn):
+        guard._applier.is_torn = False
+        guard._applier.decisions.clear()
+        real(guard, activity, subject, error, is_torn=False)
 
-    around(monkeypatch, Core, "on_fault", on_fault)
+    around(monkeypatch, FaultGuard, "on_fault", on_fault)
 
 
 def reject_the_whole_queue_for_one_error(monkeypatch):
-    def reject(real, core, _):
-        for request_id in list(core.state.queue.ids()):
-            real(core, request_id)
+    def reject(real, proposals, _):
+        rejected = [real(proposals, each) for each in list(proposals._state.queue.ids())]
+        return all(rejected)
 
-    around(monkeypatch, Core, "_reject", reject)
+    around(monkeypatch, Proposals, "_reject", reject)
 
 
 # The break, its symptom, and the only fault to inject if it takes a certain one.
