@@ -69,7 +69,8 @@ class Server:
         ip(f"-n {self.namespace} link set lo up")
         self.home = self.account("home")
         self._ssh = ssh_command(folder / "keys")
-        self.cards = StandInNvml(folder / name / "nvml", [Card(minor=0), Card(minor=1)])
+        cards = [Card(minor=0), Card(minor=1)]
+        self.cards = StandInNvml(folder / name / "nvml", cards, list(ADDRESSES).index(name))
 
     def account(self, name):
         (home := self.dir / self.name / name).mkdir(parents=True)

@@ -16,6 +16,7 @@ from tests.support.nvml import (
     Card,
     Slice,
     StandInNvml,
+    uuid_of,
 )
 
 
@@ -146,7 +147,7 @@ def test_a_call_that_hangs_does_not_keep_discover_from_exiting(tmp_path):
     assert "the driver has not answered for 0.2 s" in done.stderr
 
 
-@pytest.mark.parametrize(("mask", "slices"), [("0", [0, 1]), (StandInNvml.uuid(0, 1), [1])])
+@pytest.mark.parametrize(("mask", "slices"), [("0", [0, 1]), (uuid_of(0, 1), [1])])
 def test_a_mask_names_a_mig_card_or_one_slice(tmp_path, mask, slices):
     nvml = StandInNvml(tmp_path, [Card(slices=(Slice(), Slice())), Card()])
     devices = discover(env=nvml.env | {"CUDA_VISIBLE_DEVICES": mask})["devices"]

@@ -55,9 +55,18 @@ class Card:
     """What every query of this card fails with, such as GPU_IS_LOST."""
 
 
+def uuid_of(index, slice_index=None, machine=0):
+    card = f"{index:02x}c0ffee-{machine:04x}"
+    if slice_index is None:
+        return f"GPU-{card}-4000-8000-{index:012x}"
+    return f"MIG-{card}-5000-8000-{slice_index:012x}"
+
+
 class StandInNvml:
-    def __init__(self, folder, cards):
+    def __init__(self, folder, cards, machine=0):
+        """`machine` sets the UUIDs apart, as a pool withholds cards that two nodes report."""
         folder.mkdir(parents=True, exist_ok=True)
+        self._machine = machine
         self.cards = list(cards)
         self._file = folder / "nvml-state"
         self._driver = {"version": "550.54.15", "cuda": 12040}
@@ -69,11 +78,8 @@ class StandInNvml:
         }
         self._save()
 
-    @staticmethod
-    def uuid(index, slice_index=None):
-        if slice_index is None:
-            return f"GPU-{index:02x}c0ffee-0000-4000-8000-{index:012x}"
-        return f"MIG-{index:02x}c0ffee-0000-5000-8000-{slice_index:012x}"
+    def uuid(self, index, slice_index=None):
+        return uuid_of(index, slice_index, self._machine)
 
     def change(self, index, **fields):
         self.cards[index] = replace(self.cards[index], **fields)
