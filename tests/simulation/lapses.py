@@ -25,6 +25,7 @@ class LapseTruth:
         self._batch_times = deque([0.0], maxlen=2)
         self._requests_end = 0
         self._held_up_at = 0.0  # by a restart of the timers, or by a backlog
+        self._restarted_by = -math.inf  # on the broker's clock, as a decision's `at` is
 
     def note_death(self, request_id):
         self._dead.add(request_id)
@@ -38,13 +39,14 @@ class LapseTruth:
         self._requests_end = record.offset + 1
         self._heard_at[unpack(record.value)["request_id"]] = self._world.now
 
-    def on_batch(self, batch):
+    def on_batch(self, batch, broker_time):
         now = self._world.now
         for decision in batch["decisions"]:
             self._on_decision(decision)
         # The leader measures a gap between acknowledgements, which lie between the appends.
         if batch["leader"] != self._leader or now - self._batch_times[0] > GAP_S * 0.95:
             self._held_up_at = now
+            self._restarted_by = broker_time
             for request_id in self._granted:
                 del self._may_lapse[request_id]  # a restart gives a lease its whole TTL
             self._granted.clear()
@@ -63,6 +65,8 @@ class LapseTruth:
             case {"op": "queue", "id": name, "lapse_s": lapse_s}:
                 self._may_lapse[name] = lapse_s
                 self._heard_at[name] = self._world.now
+            case {"op": "grant", "id": name, "at": at} if at <= self._restarted_by:
+                self._may_lapse.pop(name, None)  # decided before the restart, and written after
             case {"op": "grant", "id": name} if name in self._may_lapse:
                 self._granted.add(name)
             case {"op": "close" | "end", "id": name, "reason": reason}:

@@ -46,8 +46,9 @@ def test_a_rare_event_happens_and_breaks_no_guarantee(event, fault):
     assert any(run_seed(seed, faults=[fault]).seen[event] for seed in range(100))
 
 
-def test_a_grant_that_nobody_confirms_still_lapses_after_the_ttls_restart():
-    assert run_seed(674).seen["lapsed"]
+@pytest.mark.parametrize("seed", [674, 2731])
+def test_a_grant_that_nobody_confirmed_gets_its_whole_ttl_after_an_outage(seed):
+    assert run_seed(seed).seen["expired"]
 
 
 def test_a_seed_replays_exactly_in_another_process_with_other_hashes():

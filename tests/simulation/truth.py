@@ -43,7 +43,7 @@ class Truth:
             self._world.say("ledger", f"batch {batch['number']}", decision)
             self.seen[decision["reason"] if decision["op"] == "end" else decision["op"]] += 1
             self._check(decision)
-        self.lapses.on_batch(batch)
+        self.lapses.on_batch(batch, record.timestamp / 1000)
         if batch["id"] in self._live_states:
             compare("the replayed state", self.follower.state, self._live_states[batch["id"]])
 

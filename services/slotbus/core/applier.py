@@ -69,6 +69,7 @@ class Applier:
     def restart_ttls(self) -> None:
         """Holders cannot have been answered lately, so each gets its whole time again."""
         self.restarted_at = self.clock.now
+        self._lapse_s = {}
 
     def renew(self, lease: Lease) -> None:
         """The holder has shown that it knows of its lease."""
