@@ -12,7 +12,7 @@ import pytest
 import typer
 
 from slotbus.bus import DirectBus
-from slotbus.cli.main import build_app
+from slotbus.cli.app import build_app
 from slotbus.cli.startup import QUICK_VERBS, quick_verb
 from slotbus.ledger import store
 from slotbus.messages import unpack

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import typer
 
+from slotbus.cli.app import build_app
 from slotbus.cli.machine_options import machine_arguments
-from slotbus.cli.main import build_app
 from slotbus.cli.options import input_path
 from slotbus.client import InvalidError
 from slotbus.client.job_options import draft_job

@@ -13,7 +13,7 @@ import typer
 import yaml
 
 from slotbus.bus import BusSettings
-from slotbus.cli.main import build_app
+from slotbus.cli.app import build_app
 from slotbus.devices.node_list import read_node_list
 from slotbus.gateway.settings import GatewaySettings
 from slotbus.reporter.settings import ReporterSettings

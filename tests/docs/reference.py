@@ -11,7 +11,7 @@ from typer.main import get_command
 from slotbus.allocator.settings import AllocatorSettings
 from slotbus.bus import BusSettings
 from slotbus.cli import options
-from slotbus.cli.main import build_app
+from slotbus.cli.app import build_app
 from slotbus.client.identity import ClientSettings
 from slotbus.gateway.settings import GatewaySettings
 from slotbus.messages import PoolSettings

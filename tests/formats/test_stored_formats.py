@@ -10,8 +10,9 @@ import pytest
 from pydantic import TypeAdapter
 
 from slotbus.messages.job_decisions import JobDecision
-from slotbus.messages.jobs import PROGRAM_PART, JobSpec, Program
+from slotbus.messages.jobs import PROGRAM_PART, JobSpec
 from slotbus.messages.schema import MESSAGES
+from slotbus.messages.sealed_parts import Program
 from tests.formats.jobs import ARGV, KEY
 from tests.support import wait_for
 

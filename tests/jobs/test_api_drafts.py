@@ -11,7 +11,8 @@ from slotbus.client import InvalidError
 from slotbus.client.drafts import submissions
 from slotbus.client.job_options import draft_job
 from slotbus.messages import decode_request, limits
-from slotbus.messages.jobs import JobSpec, Lines
+from slotbus.messages.jobs import JobSpec
+from slotbus.messages.sealed_parts import Lines
 from slotbus.sealing import JobKey
 
 KEY = JobKey.generate().account_key("cluster", "pool", "ada", 1000, 0)

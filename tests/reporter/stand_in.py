@@ -9,8 +9,9 @@ from pathlib import Path
 import psutil
 
 from slotbus.messages import Attachment, Attachments, Heartbeat
-from slotbus.messages.jobs import Paths, Program, attempt_id
-from slotbus.messages.nodes import AttemptStart, Offer, Payload
+from slotbus.messages.attachments import AttemptStart, Offer, Payload
+from slotbus.messages.jobs import attempt_id
+from slotbus.messages.sealed_parts import Paths, Program
 from slotbus.reporter.identity import sandbox_name
 from slotbus.reporter.slot_events import SlotKey
 from tests.support import new_id, wait_for

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from slotbus.messages import Attachment, Attachments
-from slotbus.messages.nodes import AttemptStart, Offer, Payload
+from slotbus.messages.attachments import AttemptStart, Offer, Payload
 from slotbus.reporter import offers
 from slotbus.reporter.offers import Declined, OfferBook, Ready
 from slotbus.reporter.orders import order_for

@@ -14,7 +14,7 @@ import pytest
 
 from slotbus.isolation import hierarchies
 from slotbus.isolation.processes import boot_id
-from slotbus.messages.jobs import Lines
+from slotbus.messages.sealed_parts import Lines
 from tests.isolation.machine import cgroup_parent, is_alive, needs_root
 from tests.reporter.stand_in import WAIT, StandInNode, text_of
 from tests.support import wait_for

@@ -3,7 +3,7 @@
 import pytest
 
 from slotbus.messages import Attachment, Attachments
-from slotbus.messages.nodes import RefusedStart
+from slotbus.messages.attachments import RefusedStart
 from slotbus.reporter.slot_events import (
     Asked,
     Emptied,

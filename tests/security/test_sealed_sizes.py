@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 from slotbus.messages import MessageError, limits, pack
-from slotbus.messages.jobs import Lines, Paths, Program
+from slotbus.messages.sealed_parts import Lines, Paths, Program
 from slotbus.sealing import BadSealError, JobKey
 
 KEY = JobKey.generate().account_key("cluster", "pool", "ann", 1000, 0)

@@ -13,7 +13,8 @@ import psutil
 import pytest
 
 from slotbus.messages.credentials import hash_secret
-from slotbus.messages.jobs import FINAL_STATES, JobSpec, Program
+from slotbus.messages.jobs import FINAL_STATES, JobSpec
+from slotbus.messages.sealed_parts import Program
 from slotbus.sealing import BadSealError
 from tests.security.secured import RolePool, secured_kafka
 from tests.support import new_id, wait_for

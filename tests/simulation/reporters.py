@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from slotbus.bus import partition_for
 from slotbus.messages import Attachment, Attachments, Heartbeat, topics, unpack
-from slotbus.messages.nodes import HEARTBEAT_INTERVAL_S, NODE_TIMEOUT_S, Payload
+from slotbus.messages.attachments import Payload
+from slotbus.messages.nodes import HEARTBEAT_INTERVAL_S, NODE_TIMEOUT_S
 from slotbus.reporter import slot_events as ev
 from slotbus.reporter.attempt import ending_before_reboot
 from slotbus.reporter.identity import ReporterIdentity

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from slotbus.messages.credentials import hash_secret
-from slotbus.messages.jobs import FINAL_STATES, JobSpec, Lines, Paths, Program
+from slotbus.messages.jobs import FINAL_STATES, JobSpec
+from slotbus.messages.sealed_parts import Lines, Paths, Program
 from tests.simulation.commands import SERVICE, SHORT
 from tests.simulation.keys import UIDS, key_of
 from tests.simulation.log import EPOCH_S

@@ -27,7 +27,8 @@ import pytest
 
 from slotbus.bus import admin
 from slotbus.messages.credentials import hash_secret
-from slotbus.messages.jobs import JobSpec, Paths, Program
+from slotbus.messages.jobs import JobSpec
+from slotbus.messages.sealed_parts import Paths, Program
 from slotbus.runtime.job_key_file import JobKeyFile
 from tests.support.processes import SLOTBUS, home_in, with_changes
 from tests.support.waiting import wait_for

@@ -14,8 +14,8 @@ from slotbus.audit.records import LedgerPosition
 from slotbus.audit.replay import LedgerReplay
 from slotbus.audit.report import AuditReport
 from slotbus.messages import ClientMessage, Command, MessageError, Submit, topics
+from slotbus.messages.attachments import Payload
 from slotbus.messages.jobs import FINAL_STATES
-from slotbus.messages.nodes import Payload
 
 _LOSS_ACCEPTED = "an operator accepted the loss of their decisions"
 

@@ -3,11 +3,7 @@
 import atexit
 import functools
 import gc
-import importlib
-import sys
 from collections.abc import Sequence
-from types import ModuleType
-from typing import Any
 
 # With the module that has each. Any other verb loads all the modules.
 QUICK_VERBS = {
@@ -30,7 +26,6 @@ QUICK_VERBS = {
     "release": "request",
 }
 _POOL_OPTIONS = ("--kafka", "--prefix", "--config")
-_PLUGIN_LOADER = "pydantic.plugin._loader"
 _OBJECTS_OF_A_START = 300_000
 
 
@@ -49,8 +44,10 @@ def quick_verb(arguments: Sequence[str]) -> str | None:
 def skip_needless_work() -> None:
     """Once for a process, before it loads its verb."""
     _postpone_first_collection()
-    if _PLUGIN_LOADER not in sys.modules:
-        _skip_pydantic_plugins()
+    from slotbus.cli import library_shortcuts
+
+    library_shortcuts.skip_pydantic_plugins()
+    library_shortcuts.compile_dataclasses_on_use()
     atexit.register(gc.freeze)  # or Python scans every object several times as it ends
 
 
@@ -64,19 +61,3 @@ def _postpone_first_collection() -> None:
 
     gc.set_threshold(_OBJECTS_OF_A_START)
     gc.callbacks.append(resume)
-
-
-def _skip_pydantic_plugins() -> None:
-    """To look for them, pydantic loads importlib.metadata and reads every installed package.
-
-    Its own switch for this is a variable, which jobs would inherit, and it loads that module still.
-    """
-
-    def from_real_loader(name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        del sys.modules[_PLUGIN_LOADER]
-        return getattr(importlib.import_module(_PLUGIN_LOADER), name)
-
-    loader = sys.modules[_PLUGIN_LOADER] = ModuleType(_PLUGIN_LOADER)
-    vars(loader).update(get_plugins=tuple, __getattr__=from_real_loader)

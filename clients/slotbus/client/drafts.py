@@ -14,7 +14,8 @@ from slotbus.client.terms import build
 from slotbus.messages import MessageError, Submit, limits
 from slotbus.messages.codec import Message
 from slotbus.messages.credentials import hash_secret
-from slotbus.messages.jobs import PATHS_PART, PROGRAM_PART, JobSpec, Lines, Paths, Program
+from slotbus.messages.jobs import PATHS_PART, PROGRAM_PART, JobSpec
+from slotbus.messages.sealed_parts import Lines, Paths, Program
 from slotbus.sealing import AccountKey
 
 # A machine opens a whole part to start one task, so parts are as small as their number allows.

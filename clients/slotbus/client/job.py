@@ -21,12 +21,10 @@ from slotbus.messages.jobs import (
     PATHS_PART,
     PROGRAM_PART,
     JobSpec,
-    Lines,
-    Paths,
-    Program,
     task_name,
 )
 from slotbus.messages.log_names import log_name
+from slotbus.messages.sealed_parts import Lines, Paths, Program
 from slotbus.runtime.errors import SlotbusError
 from slotbus.sealing import AccountKey, BadSealError
 

@@ -14,7 +14,8 @@ from slotbus.client.shell_lines import in_foreground
 from slotbus.client.stop_signals import stop_signal
 from slotbus.client.terms import SlotTerms, Terms, build, missing_unit, request_fields
 from slotbus.messages import Request, limits
-from slotbus.messages.jobs import JOB_TERMS, Paths, Program
+from slotbus.messages.jobs import JOB_TERMS
+from slotbus.messages.sealed_parts import Paths, Program
 from slotbus.resources.errors import shown
 
 Word = str | bytes | os.PathLike[str]

@@ -26,9 +26,9 @@ from slotbus.isolation.base import IsolationError
 from slotbus.isolation.device_locks import is_locked
 from slotbus.isolation.device_paths import device_paths
 from slotbus.isolation.processes import ProcessId
-from slotbus.messages.jobs import check_image
 from slotbus.messages.local import SlotBounds
 from slotbus.messages.memory_hints import without_hints
+from slotbus.messages.sealed_parts import check_image
 
 ENGINE_VARIABLE = "SLOTBUS_CONTAINER_ENGINE"
 SCRIPT_AT = 4

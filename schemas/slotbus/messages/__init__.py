@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         Renewed,
         decode_answer,
     )
+    from slotbus.messages.attachments import Attachment, Attachments
     from slotbus.messages.codec import MessageError, NewerFormatError, Outgoing, pack, unpack
     from slotbus.messages.commands import (
         CancelJob,
@@ -38,17 +39,7 @@ if TYPE_CHECKING:
     )
     from slotbus.messages.dead_letters import DeadLetter, dead_letter
     from slotbus.messages.inventory import Device, DeviceUsage, Inventory, ItemPool, OutsideProcess
-    from slotbus.messages.nodes import (
-        Assignment,
-        Attachment,
-        Attachments,
-        Heartbeat,
-        NodeRow,
-        Progress,
-        RowUpdate,
-        SlotReport,
-        decode_table_record,
-    )
+    from slotbus.messages.nodes import NodeRow, Progress, RowUpdate, SlotReport, decode_table_record
     from slotbus.messages.pool_settings import PoolSettings
     from slotbus.messages.requests import (
         Cancel,
@@ -60,6 +51,7 @@ if TYPE_CHECKING:
         Submit,
         decode_request,
     )
+    from slotbus.messages.table_inputs import Assignment, Heartbeat
 else:
     __getattr__, __dir__ = lazy_exports(__name__)
 

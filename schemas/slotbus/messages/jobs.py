@@ -1,4 +1,4 @@
-"""A submitted job: its clear part, the parts that are sealed, and the names of its attempts.
+"""A submitted job: its clear part, and the names of its attempts.
 
 The clear part travels as the bytes that were submitted, because every seal covers those bytes.
 """
@@ -7,9 +7,9 @@ import bisect
 import functools
 import itertools
 import re
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, FailFast, Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from slotbus.messages import limits
 from slotbus.messages.codec import Message
@@ -62,20 +62,8 @@ TaskIndex = Annotated[int, Field(ge=0, le=limits.MAX_TASK_INDEX)]
 IndexRange = Annotated[list[TaskIndex], Field(min_length=3, max_length=3)]
 Dependencies = Annotated[list[JobNumber], Field(max_length=limits.MAX_DEPENDENCIES)]
 Repeats = Annotated[int, Field(ge=0, le=limits.MAX_RETRIES)]
-# An error for each of many wrong items would take seconds to describe.
-Words = Annotated[list[bytes], FailFast()]
 
 _ATTEMPT_ID = re.compile(r"@(\d{1,19})(?:_(\d{1,10}))?\.(\d{1,19})", re.ASCII)
-_IMAGE = re.compile(r"[A-Za-z0-9][\w.:/@+-]{0,511}", re.ASCII)
-
-
-def check_image(reference: str) -> str:
-    if not _IMAGE.fullmatch(reference):
-        raise ValueError(f"{reference[:80]!r} is not an image, such as docker.io/library/python:3")
-    return reference
-
-
-Image = Annotated[str, AfterValidator(check_image)]
 
 
 class JobSpec(Message):
@@ -165,40 +153,6 @@ class JobSpec(Message):
     def _tasks_before(self) -> list[int]:
         sizes = ((last - first) // step + 1 for first, last, step in self.indexes)
         return [0, *itertools.accumulate(sizes)]
-
-
-class Paths(Message):
-    """Sealed. The pool keeps it for as long as it knows the job, so that `logs` can find them."""
-
-    max_bytes: ClassVar[int] = limits.MAX_PATHS_BYTES
-
-    type: Literal["paths"] = "paths"
-    folder: bytes
-    output: bytes = Field(description="A pattern, which `log_names` fills in")
-    error: bytes | None = Field(None, description="The same for standard error; None: with output")
-
-
-class Program(Message):
-    """Sealed: what to run."""
-
-    type: Literal["program"] = "program"
-    argv: Words = Field(description="With a script: its file's name, then its arguments")
-    script: bytes | None = None
-    env: dict[bytes, bytes] = Field({}, description="Laid over the account's own basic variables")
-    aliases: dict[Name, Name] = Field(
-        {}, description="More variables, each a copy of one that the machine sets for the attempt"
-    )
-    umask: int = Field(0o022, ge=0, le=0o777)
-    index_mode: bool = False
-    image: Image | None = Field(None, description="Run it in a container of this image")
-
-
-class Lines(Message):
-    """Sealed: more arguments for some of an array's tasks."""
-
-    type: Literal["lines"] = "lines"
-    indexes: list[TaskIndex] = Field(fail_fast=True)
-    arguments: list[Words] = Field(fail_fast=True, description="For each of the indexes")
 
 
 def task_name(job: int, index: int | None) -> str:

@@ -4,6 +4,7 @@ These are typed maps, not models: the allocator writes thousands a second with n
 pydantic still validates each when it is read. Times are the broker's, in seconds since 1970.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NotRequired, TypeVar, cast, get_args
@@ -14,6 +15,7 @@ from typing_extensions import TypedDict
 from slotbus.messages.cautions import CautionReason
 from slotbus.messages.codec import MessageError, NewerFormatError, describe, unpack
 from slotbus.messages.job_decisions import JobDecision
+from slotbus.messages.typed_maps import validator_of
 
 T = TypeVar("T")
 Amounts = dict[str, int | str]
@@ -440,33 +442,35 @@ def decode_slice(raw: bytes | None) -> SnapshotSlice:
 
 
 def decode_manifest(raw: bytes | None) -> SnapshotManifest:
-    return _decode(raw, SnapshotManifest)
+    with contextlib.suppress(ValidationError):
+        return _checked(unpack(raw), SnapshotManifest)
+    return _decode_or_explain(raw, SnapshotManifest)
 
 
-_validator: Callable[[Any], Callable[..., Any]] = functools.cache(
-    lambda kind: TypeAdapter(kind).validator.validate_python
-)
+_adapter: Callable[[Any], "TypeAdapter[Any]"] = functools.cache(TypeAdapter)
+
+
+def _checked(body: object, kind: type[T]) -> T:
+    record: T = validator_of(kind).validate_python(body, strict=True)
+    return record
 
 
 def _decode_with_decisions(raw: bytes | None, kind: type[T], head: type) -> T:
-    """Builds validators only for the decisions that it meets; all would take a tenth of a verb."""
+    """Builds validators only for the decisions that it meets."""
     body = unpack(raw)
     decisions = body.get("decisions")
     if type(decisions) is list:
-        try:
-            record = _validator(head)(body, strict=True)
-            record["decisions"] = [
-                _validator(DECISION_TYPES[each["op"]])(each, strict=True) for each in decisions
-            ]
+        with contextlib.suppress(ValidationError, KeyError, TypeError):
+            record: dict[str, Any] = _checked(body, head)
+            record["decisions"] = [_checked(each, DECISION_TYPES[each["op"]]) for each in decisions]
             return cast("T", record)
-        except (ValidationError, KeyError, TypeError):
-            pass  # the whole record's validator says what is wrong, and where
-    return _decode(raw, kind)
+    return _decode_or_explain(raw, kind)
 
 
-def _decode(raw: bytes | None, kind: type[T]) -> T:
+def _decode_or_explain(raw: bytes | None, kind: type[T]) -> T:
+    """Slow to begin, but it says what is wrong, and where."""
     try:
-        record: T = _validator(kind)(unpack(raw), strict=True)
+        record: T = _adapter(kind).validate_python(unpack(raw), strict=True)
     except ValidationError as error:
         # Skipping a decision would corrupt the state, so an unknown one is a newer format.
         if any(problem["type"] == "union_tag_invalid" for problem in error.errors()):

@@ -1,8 +1,4 @@
-"""The messages about one node: heartbeats, assignments, slot-table rows and attachments.
-
-The `version` of an assignment or of attachments, and so a heartbeat's `applied`, is the `seq` of
-the newest ledger decision that it reflects.
-"""
+"""A node's row in the slot table, and what it shows of the node's reports."""
 
 from typing import Any, Literal
 
@@ -11,15 +7,14 @@ from pydantic import Field
 from slotbus.messages.codec import Message, Part, decode_one_of
 from slotbus.messages.fields import Counter, DeviceId, Name, Profile, RequestId, Text
 from slotbus.messages.inventory import DeviceUsage, Inventory
-from slotbus.messages.jobs import JobNumber, TaskIndex
-from slotbus.messages.ledger import SlotRecord
+from slotbus.messages.jobs import JobNumber
 from slotbus.resources import ResourceProfile
 
 HEARTBEAT_INTERVAL_S = 2.5
 NODE_TIMEOUT_S = 8.0
 STALE_PARTITION_S = 30.0
 
-_WITHHELD = "What the allocator itself keeps from new grants, and why; no device means the node"
+WITHHELD = "What the allocator itself keeps from new grants, and why; no device means the node"
 _SHARES = "How much of each device is booked, where 10^8 is all of it; empty if that is not known"
 
 
@@ -78,138 +73,9 @@ class ReadyArray(Part):
     part: Counter = Field(description="Only the tasks for which this is the last sealed part")
 
 
-class Heartbeat(Message):
-    """A whole snapshot of one machine."""
-
-    type: Literal["heartbeat"] = "heartbeat"
-    node: Name
-    reporter: Name = Field(description="The same for one machine and state folder, over reboots")
-    incarnation: Name = Field(description="New at each start")
-    boot: Name | None = Field(None, description="New at each boot of the machine")
-    clone_of: Name | None = Field(None, description="The reporter whose state it found a copy of")
-    seq: Counter
-    applied: Counter = 0
-    leaving: bool = Field(False, description="The last one before a clean stop")
-    inventory: Inventory
-    slots: list[SlotReport] = []
-    offers: list[OfferReport] = []
-    ready_for: list[ReadyArray] = []
-    usage: dict[DeviceId, DeviceUsage] = {}
-
-
-class Usage(Message):
-    """A heartbeat as one reads it who has checked one that differed only in usage."""
-
-    type: Literal["heartbeat"] = "heartbeat"
-    usage: dict[DeviceId, DeviceUsage] = {}
-
-
 class CordonNote(Part):
     device: DeviceId | None = None
     reason: Text = ""
-
-
-class AssignedSlot(Part):
-    request_id: RequestId
-    token: Counter
-    profile: Profile
-    devices: list[DeviceId] = []
-
-
-class Assignment(Message):
-    """Every slot that the ledger has on one node, those still being vacated included."""
-
-    type: Literal["assignment"] = "assignment"
-    node: Name
-    version: Counter
-    slots: list[AssignedSlot] = []
-    cordons: list[CordonNote] = []
-    withheld: list[CordonNote] = Field([], description=_WITHHELD)
-    forgotten: bool = Field(False, description="Drop the row, unless the node is alive")
-
-
-class Offer(Part):
-    """A slot that was granted to a job's attempt. Nothing may start until it is attached."""
-
-    request_id: RequestId
-    token: Counter
-    slot: Counter
-    count: Counter = 1
-    held: SlotRecord
-    job: JobNumber
-    task: TaskIndex = Field(description="0 unless the job is an array")
-    attempt: Counter
-
-
-class AttemptStart(Part):
-    """Leave to start an offered slot. Any other incarnation adopts it, or reports it lost."""
-
-    incarnation: Name
-    address: Name = Field(description="Where a gang's ranks meet")
-    port: Counter
-
-
-class Payload(Message):
-    """One sealed part of a job, for a node that has an offer of it."""
-
-    type: Literal["payload"] = "payload"
-    node: Name
-    job: JobNumber
-    spec: bytes
-    part: Counter
-    sealed: bytes
-
-
-class CautionNote(Part):
-    """The lease will end unless its holder keeps to its booking. No signal is to be sent."""
-
-    seq: Counter
-    reason: Name
-    detail: Text
-
-
-class Attachment(Part):
-    """One slot whose processes the ledger knows of."""
-
-    request_id: RequestId
-    token: Counter
-    slot: Counter
-    count: Counter = Field(1, description="Slots in the whole lease")
-    reporter: Name = Field(description="Who asked. Any other reporter leaves it alone")
-    held: SlotRecord
-    owner: Name | None = None
-    secret_hash: Name | None = Field(
-        None, description="In hex, if the lease has a secret and no owner: callers must give it"
-    )
-    ended: Text | None = Field(None, description="Why the lease ended: stop the processes")
-    notice: Text | None = Field(None, description="Why the lease is about to end")
-    warned: Name | None = Field(
-        None, description="If that notice has a deadline: preempted, drained or revoked"
-    )
-    cautions: list[CautionNote] = Field([], description="`notice` has the first, if no other")
-    limits_memory: bool = Field(False, description="Report it if it outgrows its share of a card")
-    limit_in_s: float | None = Field(None, description="What was left of max_runtime_s, when sent")
-    gang_cards: list[DeviceId] = Field(
-        [], description="The GPUs of the lease's other slots on this node, which it may open too"
-    )
-    start: AttemptStart | None = Field(None, description="Only for a job's attempt")
-
-
-class RefusedStart(Part):
-    ask: Name
-    detail: Text
-
-
-class Attachments(Message):
-    """The node's slots that have processes. One that a newer version leaves out must not run."""
-
-    type: Literal["attachments"] = "attachments"
-    node: Name
-    version: Counter
-    slots: list[Attachment] = []
-    refused: list[RefusedStart] = []
-    offers: list[Offer] = []
-    generations: dict[Name, Counter] = Field({}, description="Of accounts' keys, where not 0")
 
 
 class _RowHead(Message):
@@ -225,7 +91,7 @@ class _RowHead(Message):
     assigned: Counter = Field(0, description="The version of the assignment that was joined")
     leases: Counter = 0
     cordons: list[CordonNote] = []
-    withheld: list[CordonNote] = Field([], description=_WITHHELD)
+    withheld: list[CordonNote] = Field([], description=WITHHELD)
     conflict: Text | None = Field(None, description="Set while a second reporter uses the name")
     reporter: Name
     incarnation: Name

@@ -13,12 +13,14 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
 from slotbus.messages import topics
 from slotbus.messages.answers import ANSWERS
+from slotbus.messages.attachments import Attachments, Payload
 from slotbus.messages.commands import COMMANDS
 from slotbus.messages.dead_letters import DeadLetter
 from slotbus.messages.ledger import Batch, SnapshotManifest, SnapshotSlice
-from slotbus.messages.nodes import Assignment, Attachments, Heartbeat, NodeRow, Payload, Progress
+from slotbus.messages.nodes import NodeRow, Progress
 from slotbus.messages.requests import CLIENT_MESSAGES
 from slotbus.messages.table import SavedNode, Tick
+from slotbus.messages.table_inputs import Assignment, Heartbeat
 from slotbus.resources import ResourceProfile
 
 MESSAGES: dict[str, dict[str, type]] = {

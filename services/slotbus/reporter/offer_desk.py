@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterable
 from slotbus.isolation import IsolationError
 from slotbus.isolation.launcher import Launcher
 from slotbus.messages import Attachments, Inventory, MessageError
+from slotbus.messages.attachments import Payload
 from slotbus.messages.inventory import ADDRESS_ATTRIBUTE
 from slotbus.messages.limits import MAX_NAME_LENGTH
-from slotbus.messages.nodes import Payload, ReadyArray
+from slotbus.messages.nodes import ReadyArray
 from slotbus.reporter.account_keys import AccountError, AccountKeys
 from slotbus.reporter.offers import Check, Declined, OfferBook, Ready
 from slotbus.reporter.payload_feed import PayloadFeed

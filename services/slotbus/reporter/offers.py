@@ -15,8 +15,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from slotbus.messages import Attachment, Attachments, MessageError
+from slotbus.messages.attachments import Offer, Payload
 from slotbus.messages.jobs import PATHS_PART, parse_attempt_id
-from slotbus.messages.nodes import Offer, OfferReport, Payload, ReadyArray
+from slotbus.messages.nodes import OfferReport, ReadyArray
 from slotbus.reporter.sealed_jobs import OpenedJob, read_spec
 from slotbus.reporter.slot_events import SlotKey, as_text, key_of
 

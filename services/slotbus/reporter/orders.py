@@ -10,11 +10,11 @@ from collections.abc import Mapping
 
 from slotbus.isolation import LABEL_VARIABLE, containers
 from slotbus.isolation.launcher import Log, Order
+from slotbus.messages.attachments import AttemptStart
 from slotbus.messages.environment import card_count, job_environment
 from slotbus.messages.launchers import Meeting, completed, rank_variables
 from slotbus.messages.local import SlotBounds
 from slotbus.messages.log_names import log_name
-from slotbus.messages.nodes import AttemptStart
 from slotbus.reporter.sealed_jobs import OpenedJob
 
 _DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from slotbus.bus import AccessDeniedError, Bus, BusError, OffsetGoneError, admin, partition_for
 from slotbus.bus.connection import RETRY_S
 from slotbus.messages import MessageError, topics
-from slotbus.messages.nodes import Payload
+from slotbus.messages.attachments import Payload
 from slotbus.runtime.logs import get_logger
 
 _POLL_S = 2.0

@@ -8,18 +8,10 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from slotbus.messages.jobs import (
-    FIRST_LINES_PART,
-    PATHS_PART,
-    PROGRAM_PART,
-    JobSpec,
-    Lines,
-    Paths,
-    Program,
-    attempt_id,
-)
-from slotbus.messages.nodes import Offer
+from slotbus.messages.attachments import Offer
+from slotbus.messages.jobs import FIRST_LINES_PART, PATHS_PART, PROGRAM_PART, JobSpec, attempt_id
 from slotbus.messages.requests import Request, request_of
+from slotbus.messages.sealed_parts import Lines, Paths, Program
 from slotbus.reporter.warning import WarningTerms
 from slotbus.resources import ResourceProfile
 from slotbus.runtime.accounts import Account

@@ -19,8 +19,8 @@ from slotbus.messages import (
     unpack,
 )
 from slotbus.messages.fields import check_node_amounts
-from slotbus.messages.nodes import Usage
 from slotbus.messages.table import SavedNode
+from slotbus.messages.table_inputs import Usage
 from slotbus.resources import GPU, UNIT, ResourceError, ResourceProfile
 
 MAX_HEARTBEAT_BYTES = limits.MAX_RECORD_BYTES // 2

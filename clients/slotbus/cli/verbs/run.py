@@ -185,7 +185,7 @@ def exec_(
 
 
 def _check_image(image: str) -> None:
-    from slotbus.messages.jobs import check_image
+    from slotbus.messages.sealed_parts import check_image
 
     try:
         check_image(image)

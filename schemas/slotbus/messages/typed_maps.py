@@ -1,0 +1,51 @@
+"""Validators for typed maps of plain values, made in a tenth of the time that pydantic takes.
+
+A verb meets a dozen kinds of decision, and making their validators would outlast reading them.
+"""
+
+import functools
+from types import NoneType, UnionType
+from typing import Any, Literal, NotRequired, Union, get_args, get_origin
+
+from pydantic_core import CoreSchema, SchemaValidator, core_schema
+from typing_extensions import is_typeddict
+
+_SCALARS: dict[object, CoreSchema] = {
+    Any: core_schema.any_schema(),
+    NoneType: core_schema.none_schema(),
+    bool: core_schema.bool_schema(),
+    bytes: core_schema.bytes_schema(),
+    float: core_schema.float_schema(),
+    int: core_schema.int_schema(),
+    str: core_schema.str_schema(),
+}
+
+
+@functools.cache
+def validator_of(kind: Any) -> SchemaValidator:
+    """It accepts what `TypeAdapter(kind)` does, but its errors are not meant for people."""
+    return SchemaValidator(_schema(kind))
+
+
+def _schema(kind: Any) -> CoreSchema:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if is_typeddict(kind):
+        return core_schema.typed_dict_schema(
+            {
+                name: core_schema.typed_dict_field(
+                    _schema(field), required=name in kind.__required_keys__
+                )
+                for name, field in kind.__annotations__.items()
+            }
+        )
+    if origin is NotRequired:
+        return _schema(*arguments)
+    if origin is Literal:
+        return core_schema.literal_schema(list(arguments))
+    if origin in (Union, UnionType):
+        return core_schema.union_schema([_schema(each) for each in arguments])
+    if origin is list:
+        return core_schema.list_schema(_schema(*arguments))
+    if origin is dict:
+        return core_schema.dict_schema(*map(_schema, arguments))
+    return _SCALARS[kind]
