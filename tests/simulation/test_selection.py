@@ -9,9 +9,8 @@ import pytest
 
 from slotbus.core.jobs import status
 from slotbus.core.state.pool_state import PoolState
-from slotbus.ledger import Follower, LedgerError, snapshot
+from slotbus.ledger import Follower, LedgerError, light, snapshot
 from slotbus.ledger.chain import Chain, Tip
-from slotbus.ledger.ended_jobs import WithoutEndedJobs
 from slotbus.ledger.selection import Selection, owner_in_snapshot
 from slotbus.ledger.views import lease_views
 from slotbus.messages import pack, unpack
@@ -109,30 +108,38 @@ def compare_parts(records, seen):
             parts[len(owners) :] = [part_from_snapshot(whole, owner) for owner in sorted(owners)]
 
 
-def test_without_ended_jobs_all_that_is_live_and_all_of_the_owners_is_as_in_the_whole(monkeypatch):
-    monkeypatch.setattr(snapshot, "SLICE_BYTES", 1000)
-    left_out = own_ended = 0
+def test_from_a_light_snapshot_all_that_is_live_is_as_in_the_whole(monkeypatch):
+    left_out = 0
     for seed in range(3):
         records = list(ledger_of(seed, monkeypatch))
-        whole, less, part = Follower(), WithoutEndedJobs(), Follower()
-        owner = None
+        whole, part = Follower(), Follower()
         for offset, time_ms, raw in then_pruned(records, whole):
             batch = whole.feed(offset, time_ms, raw)
-            part.feed(offset, time_ms, less.of_batch(raw))
+            part.feed(offset, time_ms, light.fitted_to(part.state.jobs, raw))
             if batch and offset % 40 == 39 and offset <= records[-1][0]:
-                jobs = whole.state.jobs.by_number.values()
-                owner = next((job.spec.account for job in jobs), None) if offset % 80 > 40 else None
-                less, part = WithoutEndedJobs(owner), Follower(PoolState(), Chain(whole.chain.tip))
-                for _, piece in snapshot.Snapshot(whole.state, whole.chain.tip.id).slices():
-                    snapshot.apply_slice(part.state, less.of_slice(piece))
-                ended = [part.state.jobs.by_number[number] for number in part.state.jobs.ended]
-                assert all(job.spec.account == owner for job in ended)
-                own_ended += len(ended)
-                left_out += len(whole.state.jobs.ended) - len(ended)
+                part = Follower(PoolState(), Chain(whole.chain.tip))
+                for _, piece in snapshot.Snapshot(whole.state, "id", is_light=True).slices():
+                    snapshot.apply_slice(part.state, piece)
+                assert not (part.state.jobs.ended or part.state.closed)
+                left_out += len(whole.state.jobs.ended)
             if batch and batch["decisions"] and (offset % 5 == 0 or batch["id"] == "pruning"):
                 assert live_part(part.state) == live_part(whole.state)
-                assert shown(part.state, owner) == shown(whole.state, owner)
-    assert left_out and own_ended
+        part.state.jobs.add_ended_from(whole.state.jobs)
+        for account in {job.spec.account for job in whole.state.jobs.by_number.values()}:
+            assert shown(part.state, account) == shown(whole.state, account)
+    assert left_out
+
+
+@pytest.mark.parametrize(
+    ("snapshot_kib", "written_kib", "seconds", "is_due"),
+    [(1, 191, 99, False), (1, 999, 2, False), (1, 192, 3, True), (900, 899, 99, False)],
+)
+def test_a_light_snapshot_is_due_once_it_spares_more_than_it_takes(
+    snapshot_kib, written_kib, seconds, is_due
+):
+    newest = {"ledger_bytes": 100, "at": 50.0, "slice_bytes": 1024 * snapshot_kib}
+    chain = Chain(Tip(at=50.0 + seconds), 100 + 1024 * written_kib)
+    assert light.is_due(chain, newest) is is_due
 
 
 def live_part(state):
@@ -192,9 +199,14 @@ def test_what_a_snapshot_adds_about_a_lease_goes_with_its_owner(op):
     assert owner_in_snapshot({"op": "close", "id": "y"}, "ann") is None
 
 
-def test_a_batch_that_is_searched_loses_none_of_the_owners_decisions(monkeypatch):
-    """Each decision comes in a batch of its own, so no other can draw attention to it."""
-    searched = Counter()
+@pytest.mark.parametrize(("per_batch", "look_ahead"), [(1, 8192), (50, 8192), (50, 700)])
+def test_a_batch_that_is_searched_loses_none_of_the_owners_decisions(
+    monkeypatch, per_batch, look_ahead
+):
+    """A record that is no batch is decoded whole."""
+    monkeypatch.setattr("slotbus.ledger.selection._MOST_WATCHED", 10_000)
+    monkeypatch.setattr("slotbus.ledger.selection._LOOK_AHEAD_BYTES", look_ahead)
+    kept = 0
     for seed in range(2):
         records = ledger_of(seed, monkeypatch)
         whole = Follower()
@@ -202,14 +214,12 @@ def test_a_batch_that_is_searched_loses_none_of_the_owners_decisions(monkeypatch
         decisions = [each for batch in batches for each in batch["decisions"]]
         for owner in {each["terms"]["owner"] for each in decisions if each["op"] == "queue"}:
             quick, thorough = Selection(owner), Selection(owner)
-            with monkeypatch.context() as patches:
-                patches.setattr("slotbus.ledger.selection._MOST_WATCHED", 10_000)
-                for decision in decisions:
-                    batch = pack({"type": "batch", "decisions": [decision]})
-                    searched[quick._is_only_about_others(batch)] += 1
-                    expected = unpack_list(thorough.of(pack({"decisions": [decision]})))
-                    assert unpack_list(quick.of(batch)) == expected
-    assert searched[True] > searched[False] > 100
+            for first in range(0, len(decisions), per_batch):
+                record = {"decisions": decisions[first : first + per_batch]}
+                expected = unpack_list(thorough.of(pack(record)))
+                assert unpack_list(quick.of(pack({"type": "batch"} | record))) == expected
+                kept += len(expected)
+    assert kept > 100
 
 
 def unpack_list(raw):

@@ -14,7 +14,6 @@ from slotbus.client import AsyncClient, InvalidError, NotYoursError
 from slotbus.client.account_key import own_account
 from slotbus.jobs.outcomes import describe_job, describe_task
 from slotbus.ledger import Mirror
-from slotbus.ledger.ended_jobs import WithoutEndedJobs
 from slotbus.messages.jobs import FINAL_STATES, parse_attempt_id
 from slotbus.runtime.errors import SlotbusError
 
@@ -77,7 +76,7 @@ async def _read_live(settings: BusSettings, selection: Selection) -> _Live:
         return live
     try:
         async with Bus(settings) as bus:
-            mirror = Mirror(bus, with_table=False, less=WithoutEndedJobs())
+            mirror = Mirror(bus, with_table=False, needs_past=False)
             await mirror.load()
     except AccessDeniedError:
         if selection.names or selection.leases or selection.mine:

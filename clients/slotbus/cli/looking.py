@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from slotbus.bus import AccessDeniedError, Bus
@@ -10,7 +10,6 @@ from slotbus.cli.output import print_table
 from slotbus.cli.reading import with_bus
 from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger import Mirror
-from slotbus.ledger.ended_jobs import WithoutEndedJobs
 from slotbus.ledger.table_feed import TableEvent
 from slotbus.ledger.views import Usage, note_problems
 from slotbus.messages import DeviceUsage, NodeRow
@@ -25,11 +24,11 @@ def load_mirror(
     prefix: str | None,
     with_table: bool = True,
     owner: str | None = None,
-    job: int | None = None,
+    is_enough: Callable[[PoolState], bool] | None = None,
 ) -> tuple[Mirror, Usage]:
     """With `owner`, it has only their leases and jobs, and the nodes that those hold.
 
-    Otherwise it may lack any job that has ended, except `job`.
+    Otherwise it may lack what has ended, provided that such a state `is_enough`.
     """
     usage: dict[str, Mapping[str, DeviceUsage]] = {}
 
@@ -38,10 +37,11 @@ def load_mirror(
             usage[event.node] = event.usage
 
     async def load(bus: Bus) -> Mirror:
-        mirror = Mirror(
-            bus, with_table=with_table, on_table=note_usage, less=WithoutEndedJobs(job=job)
-        )
+        mirror = Mirror(bus, with_table=with_table, on_table=note_usage, needs_past=False)
         await mirror.load(owner)
+        if mirror.is_light and is_enough and not is_enough(mirror.state):
+            mirror = Mirror(bus, with_table=with_table, on_table=note_usage)
+            await mirror.load()
         return mirror
 
     return with_bus(kafka, prefix, load), usage
@@ -63,10 +63,12 @@ def load_to_explain(
 
     async def load(bus: Bus) -> Mirror:
         shows_every_job = of_jobs and owner is None and job is None
-        less = None if shows_every_job else WithoutEndedJobs(owner, job)
-        mirror = Mirror(bus, with_table=False, less=less)
+        mirror = Mirror(bus, with_table=False, needs_past=shows_every_job)
         await mirror.load(owner)
         if owner and _needs_whole_pool(mirror.state, job):
+            mirror = await _with_everyones_present(bus, mirror, owner)
+        if mirror.is_light and job is not None and job not in mirror.state.jobs.by_number:
+            mirror = Mirror(bus, with_table=False)
             await mirror.load()
         if _needs_whole_pool(mirror.state, job):
             await mirror.add_table()
@@ -76,6 +78,16 @@ def load_to_explain(
         return mirror
 
     return with_bus(kafka, prefix, load)
+
+
+async def _with_everyones_present(bus: Bus, own: Mirror, owner: str) -> Mirror:
+    pool = Mirror(bus, with_table=False, needs_past=False)
+    await pool.load()
+    if pool.is_light:
+        if not own.state.jobs.live.keys() <= pool.state.jobs.by_number.keys():
+            await own.load(owner)  # one of their jobs ended between the two reads
+        pool.state.jobs.add_ended_from(own.state.jobs)
+    return pool
 
 
 def _needs_whole_pool(state: PoolState, job: int | None) -> bool:
@@ -92,7 +104,7 @@ def load_history(kafka: str | None, prefix: str | None, query: "HistoryQuery") -
     async def load(bus: Bus) -> dict[str, Any]:
         found = await read_history(bus, query)
         if held := [lease for lease in found["leases"] if lease["ended_at"] is None]:
-            mirror = Mirror(bus, with_table=False, less=WithoutEndedJobs())
+            mirror = Mirror(bus, with_table=False, needs_past=False)
             await mirror.load()
             with contextlib.suppress(AccessDeniedError):
                 await mirror.add_table({slot["node"] for lease in held for slot in lease["slots"]})

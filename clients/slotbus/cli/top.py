@@ -18,7 +18,6 @@ from slotbus.gateway.live_pool import LivePool
 from slotbus.gateway.queue_reasons import QueueReasons
 from slotbus.gateway.search import Search, card_facts
 from slotbus.gateway.summary import summary_of
-from slotbus.ledger.ended_jobs import WithoutEndedJobs
 from slotbus.view import CardStatus
 
 _SHORTEST_INTERVAL_S = 0.1
@@ -36,7 +35,7 @@ class TopOptions(NamedTuple):
 
 async def run_top(settings: BusSettings, options: TopOptions) -> None:
     async with DirectBus(settings) as bus:
-        pool = LivePool(bus, options.idle_after_s or DEFAULT_IDLE_AFTER_S, less=WithoutEndedJobs())
+        pool = LivePool(bus, options.idle_after_s or DEFAULT_IDLE_AFTER_S, needs_past=False)
         await pool.load()
         if options.once or options.as_json or not is_styled_terminal():
             await _print_once(pool, options)

@@ -109,11 +109,10 @@ async def _notice(settings: BusSettings, request_id: str) -> str:
     from slotbus.bus import Bus
     from slotbus.cli.outlook_text import outlook_facts
     from slotbus.ledger import Mirror
-    from slotbus.ledger.ended_jobs import WithoutEndedJobs
     from slotbus.ledger.waiting_views import forecast_now
 
     async with asyncio.timeout(_READ_WITHIN_S), Bus(settings) as bus:
-        mirror = Mirror(bus, less=WithoutEndedJobs())
+        mirror = Mirror(bus, needs_past=False)
         await mirror.load()
     if (outlook := forecast_now(mirror).get(request_id)) is None:
         return ""

@@ -15,7 +15,7 @@ from typing_extensions import TypedDict
 from slotbus.messages.cautions import CautionReason
 from slotbus.messages.codec import MessageError, NewerFormatError, describe, unpack
 from slotbus.messages.job_decisions import JobDecision
-from slotbus.messages.typed_maps import validator_of
+from slotbus.messages.typed_maps import checked
 
 T = TypeVar("T")
 Amounts = dict[str, int | str]
@@ -382,6 +382,7 @@ class _BatchHead(TypedDict):
     announced_offsets: Offsets  # the inputs whose answers it has acknowledged
     resigns: NotRequired[bool]
     meter: NotRequired[MeterNote]
+    light_snapshot: NotRequired[int]  # where in partition 0 of `snapshots` its manifest is
 
 
 class Batch(_BatchHead):
@@ -431,6 +432,7 @@ class SnapshotManifest(TypedDict):
     usage: NotRequired[SavedUsage]  # the manifest is written again once it has this
     slice_bytes: NotRequired[int]
     by_owner: NotRequired[list[OwnerSlice]]  # only of a large snapshot
+    last_ended: NotRequired[int]  # only of a light one: the seq of the newest ending of a lease
 
 
 def decode_batch(raw: bytes | None) -> Batch:
@@ -443,16 +445,11 @@ def decode_slice(raw: bytes | None) -> SnapshotSlice:
 
 def decode_manifest(raw: bytes | None) -> SnapshotManifest:
     with contextlib.suppress(ValidationError):
-        return _checked(unpack(raw), SnapshotManifest)
+        return checked(unpack(raw), SnapshotManifest)
     return _decode_or_explain(raw, SnapshotManifest)
 
 
 _adapter: Callable[[Any], "TypeAdapter[Any]"] = functools.cache(TypeAdapter)
-
-
-def _checked(body: object, kind: type[T]) -> T:
-    record: T = validator_of(kind).validate_python(body, strict=True)
-    return record
 
 
 def _decode_with_decisions(raw: bytes | None, kind: type[T], head: type) -> T:
@@ -461,8 +458,8 @@ def _decode_with_decisions(raw: bytes | None, kind: type[T], head: type) -> T:
     decisions = body.get("decisions")
     if type(decisions) is list:
         with contextlib.suppress(ValidationError, KeyError, TypeError):
-            record: dict[str, Any] = _checked(body, head)
-            record["decisions"] = [_checked(each, DECISION_TYPES[each["op"]]) for each in decisions]
+            record: dict[str, Any] = checked(body, head)
+            record["decisions"] = [checked(each, DECISION_TYPES[each["op"]]) for each in decisions]
             return cast("T", record)
     return _decode_or_explain(raw, kind)
 

@@ -5,10 +5,12 @@ A verb meets a dozen kinds of decision, and making their validators would outlas
 
 import functools
 from types import NoneType, UnionType
-from typing import Any, Literal, NotRequired, Union, get_args, get_origin
+from typing import Any, Literal, NotRequired, TypeVar, Union, cast, get_args, get_origin
 
 from pydantic_core import CoreSchema, SchemaValidator, core_schema
 from typing_extensions import is_typeddict
+
+T = TypeVar("T")
 
 _SCALARS: dict[object, CoreSchema] = {
     Any: core_schema.any_schema(),
@@ -21,9 +23,14 @@ _SCALARS: dict[object, CoreSchema] = {
 }
 
 
+def checked(body: object, kind: type[T]) -> T:
+    """As a strict `TypeAdapter(kind)`, but the `ValidationError` is not worded for people."""
+    record: T = _validator(cast("Any", kind)).validate_python(body, strict=True)
+    return record
+
+
 @functools.cache
-def validator_of(kind: Any) -> SchemaValidator:
-    """It accepts what `TypeAdapter(kind)` does, but its errors are not meant for people."""
+def _validator(kind: Any) -> SchemaValidator:
     return SchemaValidator(_schema(kind))
 
 

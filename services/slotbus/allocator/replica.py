@@ -89,6 +89,8 @@ class Replica:
         self.in_flight: Write | None = None
         self.announcements: deque[Announcement] = deque()
         self.wants_snapshot = False
+        self.wants_light_snapshot = False
+        self.light_snapshot_at: int | None = None  # the offset of the newest one's manifest
         self.meter = Meter()
         self._config = config
         self._committed_at = now
@@ -191,15 +193,8 @@ class Replica:
         batch = self._header(offsets)
         if self.meter.has_note and sum(map(len, draft.decisions)) < _ROOM_FOR_A_NOTE:
             batch["meter"] = self.meter.take_note()
-        snapshot = None
-        if (
-            self.wants_snapshot
-            and is_last
-            and offsets == draft.handled
-            and not draft.owes_earlier_answers
-        ):
-            snapshot = Snapshot(self.state, batch["id"])
-            self.wants_snapshot = False
+        is_settled = is_last and offsets == draft.handled and not draft.owes_earlier_answers
+        snapshot = self._wanted_snapshot(batch["id"]) if is_settled else None
         self.in_flight = Write(batch, with_decisions(batch, draft.decisions), draft, now, snapshot)
         return self.in_flight.raw
 
@@ -226,6 +221,16 @@ class Replica:
         if not draft.owes_earlier_answers:
             self._announced = (announcement.tip.number - draft.unanswered, draft.handled)
         return announcement
+
+    def _wanted_snapshot(self, batch_id: str) -> Snapshot | None:
+        """One for a batch, since the keys of its slices are made from the batch's id."""
+        if self.wants_snapshot:
+            self.wants_snapshot = False
+            return Snapshot(self.state, batch_id)
+        if self.wants_light_snapshot:
+            self.wants_light_snapshot = False
+            return Snapshot(self.state, batch_id, is_light=True)
+        return None
 
     def _set_clock(self, write: Write, appended_at: float, now: float) -> None:
         """The broker stamped the write at some moment between its sending and `now`."""
@@ -299,7 +304,7 @@ class Replica:
 
     def _header(self, offsets: dict[str, int]) -> Batch:
         tip = self.chain.tip
-        return {
+        batch: Batch = {
             "v": 1,
             "type": "batch",
             "number": tip.number + 1,
@@ -311,3 +316,6 @@ class Replica:
             "announced_offsets": self._announced[1],
             "decisions": [],
         }
+        if self.light_snapshot_at is not None:
+            batch["light_snapshot"] = self.light_snapshot_at
+        return batch

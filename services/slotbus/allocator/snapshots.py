@@ -2,30 +2,24 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import Iterator
-from typing import TypeVar
 
 from slotbus.allocator.bookkeeper import Bookkeeper
 from slotbus.allocator.metrics import Metrics
 from slotbus.allocator.replica import Announcement, Replica
 from slotbus.allocator.settings import AllocatorSettings
+from slotbus.allocator.snapshot_writer import SnapshotWriter
 from slotbus.bus import Bus, BusError, BusSettings, admin, persistently
-from slotbus.ledger import store
-from slotbus.ledger.snapshot import Snapshot, is_due, oldest_to_keep
-from slotbus.messages import pack, topics
+from slotbus.ledger import light, store
+from slotbus.ledger.snapshot import is_due, oldest_to_keep
 from slotbus.messages.ledger import SnapshotManifest
 from slotbus.runtime.failures import Failures
 from slotbus.runtime.logs import get_logger
 from slotbus.runtime.tasks import task_group
 from slotbus.runtime.vitals import Vitals
 
-T = TypeVar("T")
-
 _ACTIVITY = "writing a snapshot or trimming"
 _CHECK_EVERY_S = 0.5
-# Packing snapshots takes at most a tenth of a busy leader's time.
-_PERIOD_PER_PACKING = 10
 
 log = get_logger()
 
@@ -45,20 +39,22 @@ class Snapshots:
         self._replica = replica
         self._settings = settings
         self._metrics = metrics
-        self._announced: asyncio.Queue[tuple[Snapshot, Announcement]] = asyncio.Queue()
+        self._whole = SnapshotWriter(self._bus, period_per_packing=10)
+        self._light = SnapshotWriter(self._bus, period_per_packing=20)
         self._bookkeeper = Bookkeeper(replica, Failures(vitals))
         self._may_trim = asyncio.Event()
-        self._packing_s = 0.0
         self._trimmed_before = 0
         self._newest_at: int | None = None  # the offset of the newest manifest
 
     def on_announced(self, announcement: Announcement) -> None:
-        if announcement.snapshot is not None:
-            self._announced.put_nowait((announcement.snapshot, announcement))
+        if (snapshot := announcement.snapshot) is not None:
+            writer = self._light if snapshot.is_light else self._whole
+            writer.announced.put_nowait((snapshot, announcement))
 
     async def run(self) -> None:
         async with self._bus, task_group() as tasks:
             tasks.create_task(self._write_when_due())
+            tasks.create_task(self._write_light_ones_when_due())
             tasks.create_task(self._trim_when_due())
             tasks.create_task(self._bookkeeper.keep_sampling())
 
@@ -74,14 +70,24 @@ class Snapshots:
                 if await self._is_newest_lost():  # the ledger may be trimmed already
                     newest = None
             self._replica.wants_snapshot = True
-            snapshot, announcement = await self._announced.get()
-            began = time.monotonic()
-            self._packing_s = 0.0
             with self._surviving():
-                newest = await self._store(snapshot, announcement)
+                self._newest_at, newest = await self._whole.write_next()
+                self._metrics.snapshots.inc()
+                log.info("snapshot written", batch=newest["number"], bytes=newest["slice_bytes"])
                 self._may_trim.set()
-            rest_s = began + _PERIOD_PER_PACKING * self._packing_s - time.monotonic()
-            await asyncio.sleep(max(rest_s, _CHECK_EVERY_S))
+            await asyncio.sleep(max(self._whole.rest_s, _CHECK_EVERY_S))
+
+    async def _write_light_ones_when_due(self) -> None:
+        replica = self._replica
+        newest = None
+        while True:
+            if not light.is_mostly_past(replica.state):
+                replica.light_snapshot_at = newest = None
+            elif light.is_due(replica.chain, newest):
+                replica.wants_light_snapshot = True
+                with self._surviving():
+                    replica.light_snapshot_at, newest = await self._light.write_next()
+            await asyncio.sleep(max(self._light.rest_s, _CHECK_EVERY_S))
 
     async def _trim_when_due(self) -> None:
         while True:
@@ -113,35 +119,6 @@ class Snapshots:
 
     async def _manifests(self) -> list[tuple[int, SnapshotManifest]]:
         return await store.read_manifests(self._bus)
-
-    async def _store(self, snapshot: Snapshot, announcement: Announcement) -> SnapshotManifest:
-        writer = self._bus.writer()
-        try:
-            offsets = []
-            for key, raw in self._timed(snapshot.slices()):
-                ack = await writer.send(topics.SNAPSHOTS, raw, key=key, partition=store.SLICES[1])
-                offsets.append(ack.offset)
-            tip = announcement.tip
-            manifest = snapshot.manifest(tip, announcement.ledger_bytes, offsets[0], offsets[-1])
-            if await store.read_slices(self._bus, manifest, keep=False) is None:
-                raise BusError("the snapshot did not read back as it was written")
-            for key, raw, place in self._timed(snapshot.owner_slices()):
-                ack = await writer.send(topics.SNAPSHOTS, raw, key=key, partition=store.SLICES[1])
-                manifest.setdefault("by_owner", []).append(place | {"offset": ack.offset})
-            ack = await writer.send(topics.SNAPSHOTS, pack(manifest), partition=store.MANIFESTS[1])
-            self._newest_at = ack.offset
-        finally:
-            await self._bus.discard(writer)
-        self._metrics.snapshots.inc()
-        log.info("snapshot written", batch=tip.number, bytes=snapshot.size)
-        return manifest
-
-    def _timed(self, packed: Iterator[T]) -> Iterator[T]:
-        resumed_at = time.thread_time()
-        for each in packed:
-            self._packing_s += time.thread_time() - resumed_at
-            yield each
-            resumed_at = time.thread_time()
 
     async def _trim(self) -> None:
         listed = await self._manifests()

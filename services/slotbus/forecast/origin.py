@@ -1,8 +1,5 @@
 """The pool at one moment, from which each rehearsal gets a core of its own."""
 
-import copy
-from collections import OrderedDict
-
 from slotbus.core.applier import Clock
 from slotbus.core.budget import Budget, Search
 from slotbus.core.pool import Core
@@ -34,7 +31,7 @@ class Origin:
         self.wall = wall
         self._last_ended = state.last_ended
         self._nominees = list(state.queue.victims)
-        self._unread = records.capture(_without_the_past(state))
+        self._unread = records.capture(records.without_the_past(state))
         self._records: list[ledger.Decision] = []
         fleet = state.fleet
         nodes = fleet.nodes.values()
@@ -86,17 +83,6 @@ class Origin:
         if budget.charge(core.budget.spent):
             yield
         return core
-
-
-def _without_the_past(state: PoolState) -> PoolState:
-    """It shares the rest with `state`. What has ended can be most of a pool, and starts nothing."""
-    lean = copy.copy(state)
-    lean.closed = OrderedDict()
-    lean.commands = OrderedDict()
-    lean.jobs = copy.copy(state.jobs)
-    lean.jobs.ended = OrderedDict()
-    lean.jobs.submissions = OrderedDict()
-    return lean
 
 
 def _standing(node: Node, is_current: bool) -> NodeStatus:

@@ -11,7 +11,6 @@ from slotbus.bus import Bus
 from slotbus.client.slot_table import NewestRows
 from slotbus.gateway.cards import DEFAULT_IDLE_AFTER_S, node_cards
 from slotbus.ledger import Mirror, store
-from slotbus.ledger.ended_jobs import WithoutEndedJobs
 from slotbus.ledger.table_feed import TableEvent
 from slotbus.messages import DeviceUsage, NodeRow, Progress, topics
 from slotbus.messages.ledger import Batch
@@ -34,13 +33,17 @@ class LivePool:
         bus: Bus,
         idle_after_s: float = DEFAULT_IDLE_AFTER_S,
         failures: Failures | None = None,
-        less: WithoutEndedJobs | None = None,
+        needs_past: bool = True,
     ) -> None:
         self.failures = failures or Failures()
         self.name = bus.settings.prefix
         self.idle_after_s = idle_after_s
         self.mirror = Mirror(
-            bus, on_table=self._on_table, on_batch=self._on_batch, failures=self.failures, less=less
+            bus,
+            on_table=self._on_table,
+            on_batch=self._on_batch,
+            failures=self.failures,
+            needs_past=needs_past,
         )
         self.table = NewestRows()
         self.rows = self.table.rows

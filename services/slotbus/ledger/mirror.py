@@ -10,8 +10,7 @@ from slotbus.core.faults import Faults
 from slotbus.core.state.leases import Waiting
 from slotbus.core.state.pool_state import PoolState
 from slotbus.core.state.slots import Slots
-from slotbus.ledger import store
-from slotbus.ledger.ended_jobs import WithoutEndedJobs
+from slotbus.ledger import light, store
 from slotbus.ledger.follower import Follower
 from slotbus.ledger.selection import Selection
 from slotbus.ledger.table_feed import TableEvent, TableFeed
@@ -37,15 +36,17 @@ class Mirror:
         on_table: Callable[[TableEvent], None] | None = None,
         on_batch: Callable[[Batch], None] | None = None,
         failures: Failures | None = None,
-        less: WithoutEndedJobs | None = None,
+        needs_past: bool = True,
     ) -> None:
+        """Without `needs_past`, it may lack jobs and requests that have ended."""
         self._bus = bus
         self._with_table = with_table
         self.has_table = with_table
         self._on_table = on_table
         self._on_batch = on_batch
         self._failures = failures or Failures()
-        self._less = less
+        self._needs_past = needs_past
+        self.is_light = False  # it began at a light snapshot
         self._faults = Faults()
         self._follower = Follower()
         self._table = TableFeed(bus, self._observe)
@@ -115,13 +116,12 @@ class Mirror:
     async def _load_once(self, owner: str | None) -> None:
         await self._table.close()
         selection = Selection(owner) if owner else None
-        sift = selection.of if selection else self._less.of_slice if self._less else None
-        follower = await store.restore(self._bus, PoolState(), owner=owner, sift=sift)
+        follower = await self._restore(selection)
         async for record in store.records_to_end(self._bus, follower.chain.next_offset):
             if selection and record.value:
                 raw: bytes | None = selection.of(record.value, follower.chain.tip.id)
             else:
-                raw = self._sifted(record)
+                raw = self._fitted(record, follower)
             follower.feed(record.offset, record.timestamp, raw)
         self._follower = follower
         self._scheduler = None
@@ -129,6 +129,15 @@ class Mirror:
         if self._with_table and (held or not selection):
             await self._table.catch_up(held if selection else None)
         self.state.fleet.set_time(self.wall, self._faults)
+
+    async def _restore(self, selection: Selection | None) -> Follower:
+        bus = self._bus
+        may_be_light = not (selection or self._needs_past)
+        follower = await store.restore_light(bus, PoolState()) if may_be_light else None
+        self.is_light = follower is not None
+        if selection:
+            return await store.restore(bus, PoolState(), owner=selection.owner, sift=selection.of)
+        return follower or await store.restore(bus, PoolState())
 
     async def _follow_ledger(self) -> None:
         """Returns when the ledger was trimmed past this copy."""
@@ -144,12 +153,14 @@ class Mirror:
             await self._bus.discard(reader)
 
     def _feed(self, record: Record) -> None:
-        batch = self._follower.feed(record.offset, record.timestamp, self._sifted(record))
+        raw = self._fitted(record, self._follower)
+        batch = self._follower.feed(record.offset, record.timestamp, raw)
         if batch is not None and self._on_batch:
             self._on_batch(batch)
 
-    def _sifted(self, record: Record) -> bytes | None:
-        return self._less.of_batch(record.value) if self._less and record.value else record.value
+    def _fitted(self, record: Record, follower: Follower) -> bytes | None:
+        raw = record.value
+        return light.fitted_to(follower.state.jobs, raw) if raw and self.is_light else raw
 
     def _observe(self, event: TableEvent) -> None:
         report(self._faults, self._failures)

@@ -6,7 +6,7 @@ them. It knows nothing of what others hold, so it cannot say what is free or why
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgpack
@@ -35,6 +35,7 @@ _MAY_CONCERN_ANYONE = re.compile(
 )
 # With more, searching a record for each takes longer than decoding it.
 _MOST_WATCHED = 32
+_LOOK_AHEAD_BYTES = 8192
 UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, msgpack.UnpackException)
 
 
@@ -72,17 +73,12 @@ class Selection:
         A record that is void or cannot be read is left as it is, for its reader to judge.
         """
         try:
-            record = self._unpack(raw)
-            if record.get("parent") != parent:
-                return raw
-            kept = [self._own_part(d) for d in record["decisions"] if self._concerns(d)]
-            for decision in kept:
-                self._watch(decision)
+            record = self._sift(raw, parent)
         except UNREADABLE:
             return raw
-        return pack(record | {"decisions": kept})
+        return raw if record is None else pack(record)
 
-    def _unpack(self, raw: bytes) -> dict[str, Any]:
+    def _sift(self, raw: bytes, parent: str | None) -> dict[str, Any] | None:
         unpacker = msgpack.Unpacker(read_size=len(raw))
         unpacker.feed(raw)
         record = {}
@@ -90,21 +86,51 @@ class Selection:
             name = unpacker.unpack()
             if name != "decisions":
                 record[name] = unpacker.unpack()
-            elif record.get("type") == "batch" and self._is_only_about_others(raw):
-                unpacker.skip()
-                record[name] = []
+            elif record.get("parent") != parent:
+                return None
             else:
-                record[name] = self._candidates(raw, unpacker)
+                record[name] = list(self._own(raw, unpacker, record.get("type") == "batch"))
         if unpacker.tell() != len(raw):
             raise ValueError("more follows the record")
         return record
 
-    def _is_only_about_others(self, raw: bytes) -> bool:
-        """Most batches are, and searching one takes a fifth of the time of going through it."""
+    def _own(self, raw: bytes, unpacker: msgpack.Unpacker, is_batch: bool) -> Iterator[Any]:
+        is_searched = is_batch and len(self._watched) <= _MOST_WATCHED
+        for packed in (
+            self._with_signs(raw, unpacker) if is_searched else packed_items(raw, unpacker)
+        ):
+            # Most bytes are in decisions that would name the owner, and those need no decoding.
+            if self._packed_owner in packed or not begins_with(packed, _NAMES_ITS_OWNER):
+                decision = msgpack.unpackb(packed)
+                if self._concerns(decision):
+                    self._watch(decision)
+                    yield self._own_part(decision)
+
+    def _with_signs(self, raw: bytes, unpacker: msgpack.Unpacker) -> Iterator[bytes]:
+        """Those decisions that may concern the owner. Searching is far quicker than decoding."""
+        if self._next_sign(raw, 0, len(raw)) == len(raw):
+            unpacker.skip()
+            return
+        sign_at = 0
+        skip, tell = unpacker.skip, unpacker.tell
+        count = unpacker.read_array_header()
+        end = tell()
+        for _ in range(count):
+            skip()
+            start, end = end, tell()
+            if end > sign_at:
+                yield raw[start:end]
+                sign_at = self._next_sign(raw, end, end + _LOOK_AHEAD_BYTES)
+
+    def _next_sign(self, raw: bytes, start: int, end: int) -> int:
+        """Where the first begins that lies whole between these two; or else `end`."""
         if len(self._watched) > _MOST_WATCHED:
-            return False
-        signs = itertools.chain([self._packed_owner], *self._watched.values())
-        return not (any(sign in raw for sign in signs) or _MAY_CONCERN_ANYONE.search(raw))
+            return start
+        for sign in itertools.chain([self._packed_owner], *self._watched.values()):
+            if (found := raw.find(sign, start, end)) >= 0:
+                end = found
+        anyones = _MAY_CONCERN_ANYONE.search(raw, start, end)
+        return anyones.start() if anyones else end
 
     def _watch(self, decision: dict[str, Any]) -> None:
         op = decision["op"]
@@ -116,14 +142,6 @@ class Selection:
             signs = self._watched.setdefault(request["id"], [pack(request["id"])])
             if op in ("grant", "held"):
                 signs.append(pack("token") + pack(decision.get("token", decision["seq"])))
-
-    def _candidates(self, raw: bytes, unpacker: msgpack.Unpacker) -> list[dict[str, Any]]:
-        """Most bytes are in decisions that would name the owner, and those need no decoding."""
-        return [
-            msgpack.unpackb(packed)
-            for packed in packed_items(raw, unpacker)
-            if self._packed_owner in packed or not begins_with(packed, _NAMES_ITS_OWNER)
-        ]
 
     def _concerns(self, decision: dict[str, Any]) -> bool:
         op = decision["op"]

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgpack
 
 from slotbus.core.state.pool_state import PoolState
-from slotbus.core.state.records import capture
+from slotbus.core.state.records import capture, without_the_past
 from slotbus.ledger.chain import Chain, Tip
 from slotbus.ledger.encoding import with_decisions
 from slotbus.ledger.selection import EVERYONE, owner_in_snapshot
@@ -24,18 +24,20 @@ SLICE_BYTES = 128 * 1024
 LEAST_BYTES_BY_OWNER = 2 * SLICE_BYTES
 # Every verb replays the ledger after the newest snapshot, and a small pool takes long to write
 # megabytes. This much is a few hundred short jobs, or five minutes of an idle leader's batches.
-_WORTH_SPARING_BYTES = 192 * 1024
+WORTH_SPARING_BYTES = 192 * 1024
 _LEAST_PERIOD_S = 15.0
 
 
 class Snapshot:
     """The state at this moment, which must be the end of the batch `batch_id`."""
 
-    def __init__(self, state: PoolState, batch_id: str) -> None:
+    def __init__(self, state: PoolState, batch_id: str, *, is_light: bool = False) -> None:
         self.id = batch_id
+        self.is_light = is_light
         self.seq = state.seq
         self.size = 0
-        self._decisions = capture(state)
+        self._last_ended = state.last_ended
+        self._decisions = capture(without_the_past(state) if is_light else state)
         self._digest = hashlib.sha256()
         self._count = 0
         self._by_owner: defaultdict[str, list[bytes]] = defaultdict(list)
@@ -69,12 +71,12 @@ class Snapshot:
         owner = None
         for decision in self._decisions:
             packed = packer.pack(decision)
-            if (owner := owner_in_snapshot(decision, owner)) is not None:
+            if not self.is_light and (owner := owner_in_snapshot(decision, owner)) is not None:
                 self._by_owner[owner].append(_unsealed(decision) or packed)
             yield packed
 
     def manifest(self, tip: Tip, ledger_bytes: int, first: int, last: int) -> SnapshotManifest:
-        return {
+        manifest: SnapshotManifest = {
             "v": 1,
             "type": "manifest",
             "snapshot": self.id,
@@ -90,6 +92,9 @@ class Snapshot:
             "ledger_bytes": ledger_bytes,
             "slice_bytes": self.size,
         }
+        if self.is_light:
+            manifest["last_ended"] = self._last_ended
+        return manifest
 
 
 class SliceCheck:
@@ -115,6 +120,11 @@ def slice_key(snapshot: str, index: int) -> bytes:
     return f"{snapshot}/{index}".encode()
 
 
+def light_manifest_key(snapshot: str) -> bytes:
+    """It lies among the slices, where no reader can take it for a whole snapshot's."""
+    return f"{snapshot}/light".encode()
+
+
 def slices_of(owner: str, places: Iterable[OwnerSlice]) -> list[OwnerSlice]:
     return [p for p in places if p["first"] == EVERYONE or p["first"] <= owner <= p["last"]]
 
@@ -136,10 +146,10 @@ def chain_at(manifest: SnapshotManifest) -> Chain:
 def is_due(chain: Chain, newest: SnapshotManifest | None, least_bytes: int) -> bool:
     """So that replaying the ledger after a snapshot takes at most half as long as loading it."""
     if newest is None:
-        return chain.size >= min(least_bytes, _WORTH_SPARING_BYTES)
+        return chain.size >= min(least_bytes, WORTH_SPARING_BYTES)
     since = chain.size - newest["ledger_bytes"]
     if chain.tip.at - newest["at"] >= _LEAST_PERIOD_S:
-        least_bytes = min(least_bytes, _WORTH_SPARING_BYTES)
+        least_bytes = min(least_bytes, WORTH_SPARING_BYTES)
     return since >= max(least_bytes, newest.get("slice_bytes", 0) // 2)
 
 

@@ -10,7 +10,7 @@ from slotbus.bus import Bus, OffsetGoneError, Partition, Record
 from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger.chain import RESTORE, LedgerError, newer_format
 from slotbus.ledger.follower import Follower
-from slotbus.ledger.snapshot import SliceCheck, apply_slice, chain_at, slices_of
+from slotbus.ledger.snapshot import SliceCheck, apply_slice, chain_at, light_manifest_key, slices_of
 from slotbus.messages import MessageError, NewerFormatError, topics, unpack
 from slotbus.messages.ledger import SnapshotManifest, decode_manifest
 
@@ -78,9 +78,9 @@ async def read_owner_slices(bus: Bus, manifest: SnapshotManifest, owner: str) ->
     places = slices_of(owner, manifest.get("by_owner", ()))
     with contextlib.suppress(OffsetGoneError):
         for place in places:
-            async for record in read_range(bus, SLICES, place["offset"], place["offset"] + 1):
-                if record.value and zlib.crc32(record.value) == place["crc32"]:
-                    slices.append(record.value)
+            record = await _record_at(bus, SLICES, place["offset"])
+            if record and record.value and zlib.crc32(record.value) == place["crc32"]:
+                slices.append(record.value)
     return slices if len(slices) == len(places) > 0 else None
 
 
@@ -120,6 +120,36 @@ async def restore(
     )
 
 
+async def restore_light(bus: Bus, state: PoolState) -> Follower | None:
+    """A follower at the light snapshot that the ledger's last record names, if that is whole."""
+    with contextlib.suppress(OffsetGoneError, MessageError):
+        manifest = await _newest_light_manifest(bus)
+        if manifest and (slices := await read_slices(bus, manifest, keep=True)) is not None:
+            await check_anchor(bus, manifest)
+            await _apply(state, slices, None)
+            state.last_ended = manifest.get("last_ended", 0)
+            return Follower(state, chain_at(manifest))
+    return None
+
+
+async def _newest_light_manifest(bus: Bus) -> SnapshotManifest | None:
+    """That record may be void. But a light snapshot is only ever of a committed batch."""
+    ends = await bus.end_offsets([LEDGER, SLICES])
+    last = await _record_at(bus, LEDGER, ends[LEDGER] - 1) if ends[LEDGER] else None
+    offset = unpack(last.value).get("light_snapshot") if last else None
+    if type(offset) is not int or not 0 <= offset < ends[SLICES]:
+        return None
+    if (record := await _record_at(bus, SLICES, offset)) is None:
+        return None
+    manifest = decode_manifest(record.value)
+    return manifest if record.key == light_manifest_key(manifest["snapshot"]) else None
+
+
+async def _record_at(bus: Bus, partition: Partition, offset: int) -> Record | None:
+    found = [record async for record in read_range(bus, partition, offset, offset + 1)]
+    return found[0] if found else None
+
+
 async def records_to_end(bus: Bus, offset: int) -> AsyncIterator[Record]:
     end = await end_of(bus, LEDGER, offset)
     if end < offset:
@@ -142,7 +172,7 @@ async def _check_end(bus: Bus, manifests: list[SnapshotManifest]) -> None:
 async def check_anchor(bus: Bus, manifest: SnapshotManifest) -> None:
     offset = manifest["ledger_offset"]
     batch_id = None
-    async for record in read_range(bus, LEDGER, offset, offset + 1):
+    if record := await _record_at(bus, LEDGER, offset):
         with contextlib.suppress(MessageError):
             batch_id = unpack(record.value).get("id")
     if batch_id != manifest["snapshot"]:

@@ -282,6 +282,14 @@ class JobTable:
             self.attempts[task.attempt.id] = key
             self.live[key.job].running += task.attempt.start is not None
 
+    def add_ended_from(self, other: "JobTable") -> None:
+        """For a copy that began without them, and is only looked at."""
+        for number in other.ended.keys() - self.by_number.keys():
+            self.by_number[number] = other.by_number[number]
+            if number in other.tasks:
+                self.tasks[number] = other.tasks[number]
+            self._index_ended(self.by_number[number])
+
     def note_all(self) -> None:
         if self.changes:
             self.changes.jobs.update(dict.fromkeys(self.live))

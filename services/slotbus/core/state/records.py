@@ -1,6 +1,8 @@
 """State as decisions: what the ledger stores of a grant, and a snapshot of everything."""
 
+import copy
 import itertools
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
 from slotbus.core.state.job_records import capture_jobs
@@ -95,6 +97,17 @@ def capture(state: PoolState) -> Iterator[ledger.Decision]:
         (_recent_use_record(first[0]["seq"], uses) for uses in state.shares.records()),
         last,
     )
+
+
+def without_the_past(state: PoolState) -> PoolState:
+    """It shares the rest with `state`. What has ended can be most of a pool, and starts nothing."""
+    lean = copy.copy(state)
+    lean.closed = OrderedDict()
+    lean.commands = OrderedDict()
+    lean.jobs = copy.copy(state.jobs)
+    lean.jobs.ended = OrderedDict()
+    lean.jobs.submissions = OrderedDict()
+    return lean
 
 
 def _lease_records(lease: Lease) -> Iterator[ledger.Decision]:
