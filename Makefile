@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test simulation chaos failover stalls vm integrations kubernetes lint format docs tutorial install constraints
+.PHONY: demo test simulation chaos failover stalls vm integrations kubernetes lint format docs tutorial install compiled constraints
 
 demo: $(VENV)/.demo-installed
 	$(BIN)/slotbus demo $(ARGS)
@@ -63,6 +63,10 @@ tutorial: install
 	SLOTBUS_TEST_REFRESH=1 $(BIN)/pytest -q -m slow tests/docs/test_tutorial.py
 
 install: $(VENV)/.dev-installed
+
+# A wheel in dist/ whose allocator is compiled, for this Python and platform. It needs a C compiler.
+compiled: install
+	HATCH_BUILD_HOOKS_ENABLE=1 $(BIN)/python -m hatchling build --target wheel $(ARGS)
 
 # Pins what is new in pyproject.toml; ARGS=--upgrade moves every pin.
 constraints: install

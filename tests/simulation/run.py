@@ -54,7 +54,6 @@ _POLICIES_S = 1.5 * STORM_S
 _SLOWDOWNS = (1, 50, 200)
 _BUDGETS = (
     (budget, "TURN"),
-    (placer, "_LEARNING"),  # one step that takes most of a turn, whatever the pool's size
     (core_pool, "_MOST_CREDIT"),
     (core_pool, "_CREDIT_PER_INPUT"),
     (core_pool, "_MOST_WORK_AT_ONCE"),
@@ -123,6 +122,7 @@ class SimulatedPool:
         slowdown = self.random.choice(_SLOWDOWNS)
         self.work_s = slowdown * 1e-6  # for one unit of work
         limits += [(owner, name, getattr(owner, name) / slowdown) for owner, name in _BUDGETS]
+        limits.append((placer, "_LEARNING", placer._LEARNING // slowdown))  # most of a turn
         for owner, name, value in limits:
             patches.enter_context(patch.object(owner, name, value))
 

@@ -2,13 +2,14 @@
 
 import re
 from decimal import Decimal
+from typing import Final
 
 from slotbus.resources.errors import ResourceError, shown
 
 Amount = int | float | str | Decimal
 
 DECIMALS = 8
-UNIT: int = 10**DECIMALS
+UNIT: Final = 100_000_000
 # Room for Java's largest double, which is the CPU of Flink's ANY.
 _MAX_DIGITS = 400
 _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,4})?\s*", re.ASCII)

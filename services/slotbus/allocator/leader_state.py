@@ -80,7 +80,7 @@ class LeaderState:
 
         owed = [batch["decisions"] for batch in follower.unannounced]
         follower.unannounced.clear()
-        repeating = self.core.announce_again(decision for batch in owed for decision in batch)
+        repeating = self.core.announce_again(itertools.chain.from_iterable(owed))
         self._repeating: SearchTask[None] | None = SearchTask(repeating)
         self.core.budget.begin_turn()
         self._repeat_answers()

@@ -15,7 +15,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 Search = Generator[None, None, T]
 
-TURN = 15_000
+TURN = 15_000.0
 """A turn ends with the first step that takes it past this much work."""
 
 

@@ -31,9 +31,9 @@ from slotbus.messages import ClientMessage, Command, NodeRow, RowUpdate, ledger
 
 # New requests may hold up the inputs behind them for this much work in all, and for a little more
 # with each input. One that needs more is queued, and its search goes on in later turns.
-_MOST_CREDIT = 120_000
-_CREDIT_PER_INPUT = 500
-_MOST_WORK_AT_ONCE = 20_000
+_MOST_CREDIT = 120_000.0
+_CREDIT_PER_INPUT = 500.0
+_MOST_WORK_AT_ONCE = 20_000.0
 
 _RETRY_NODE_S = 5.0
 

@@ -108,7 +108,7 @@ def explained(request_id: str, outcome: Slots | Explanation | None) -> Outgoing:
     head = {"v": 1, "type": "explained", "request_id": request_id}
     if isinstance(outcome, Explanation):
         return head | {"fits": False} | outcome.model_dump()
-    nodes = ", ".join(dict.fromkeys(slot.node for slot in outcome))
+    nodes = ", ".join(dict.fromkeys([slot.node for slot in outcome]))
     slots = [_granted_slot(slot, slot_record(slot)) for slot in outcome]
     detail = f"would start now on {nodes}"
     return head | {"fits": True, "reason": "fits", "detail": detail, "slots": slots}

@@ -6,7 +6,7 @@ from slotbus.core.state.slots import Slot, Slots, taken_by
 from slotbus.resources import GPU, UNIT
 
 
-class OverbookedError(RuntimeError):
+class OverbookedError(Exception):
     """A proposal does not fit the state. Nothing of it has been applied."""
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +11,8 @@ from slotbus.core.placement.vacancies import Vacancy
 from slotbus.core.placement.waste_model import Demand
 from slotbus.resources import UNIT
 
-STEPS = 1000
-STEP = UNIT // STEPS
+STEPS: Final = 1000
+STEP: Final = UNIT // STEPS
 _MOST_SIZES = 64
 _MOST_BLOCKS = 100
 

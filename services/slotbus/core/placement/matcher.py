@@ -184,9 +184,7 @@ def _picks(
     is_any_as_good = count == 1 and node.machine is not None and not node.machine.is_linked
     idle = []
     for card in cards:
-        if card.id in use or card.state != "ok" or card.id in excluded:
-            continue
-        if (card.outside_memory or card.outside_unmeasured) and card.has_outsiders:
+        if card.id in use or card.state != "ok" or card.id in excluded or card.has_outsiders:
             continue
         if card.sold_as < memory or (card.kind == "mig" and not takes_slices):
             continue
@@ -305,7 +303,7 @@ def _free_items(
     for owner in dict.fromkeys((role, None)):
         for pool in machine.pools:
             if (pool.resource, pool.role) == (resource, owner):
-                ranges = (range(first, last + 1) for first, last in pool.ranges)
+                ranges = [range(first, last + 1) for first, last in pool.ranges]
                 items: Iterator[int | str] = itertools.chain(*ranges, pool.items)
                 for item in items:
                     if item not in taken and item not in given:

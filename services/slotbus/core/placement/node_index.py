@@ -126,7 +126,8 @@ class NodeIndex:
         return self._vacancies.values()
 
     def nodes(self, mask: Mask) -> Iterable[Node]:
-        return (self.members[row].node for row in np.flatnonzero(mask))
+        for row in np.flatnonzero(mask).tolist():
+            yield self.members[row].node
 
     def mask_of(self, names: Iterable[str]) -> Mask:
         mask: Mask = np.zeros(self.size, np.bool_)

@@ -1,5 +1,6 @@
 """Chooses where a shape goes: filters rule nodes out, the policy ranks, the matcher decides."""
 
+import operator
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
@@ -33,6 +34,7 @@ _FIRST_BATCH = 128
 _LARGEST_BATCH = 512
 _MOST_VACANCIES_TAUGHT = 1500
 _LEARNING = 10_000
+_NODE = operator.itemgetter(0)
 
 
 class Placer:
@@ -130,7 +132,7 @@ class Placer:
         if len(shelf) > _SHORT_SHELF:
             mask = (yield from self._filters.admitting(shape)) & (self._filters.room(shape) > 0)
             if np.count_nonzero(mask) * 8 < len(shelf):
-                found = (self._index.members[row].vacancy for row in np.flatnonzero(mask).tolist())
+                found = [self._index.members[row].vacancy for row in np.flatnonzero(mask).tolist()]
                 on_shelf = {vacancy for vacancy in found if vacancy in shelf}
                 self._trials.budget.charge(len(on_shelf))
                 return sorted(filter(None, on_shelf), key=lambda vacancy: vacancy.stamp)
@@ -149,7 +151,7 @@ class Placer:
                 yield
             ranked = self._ranked(shape, group, has_gpus)
             if shape.is_gang:
-                if slots := (yield from fit_gang(self._trials, (n for n, _ in ranked), shape)):
+                if slots := (yield from fit_gang(self._trials, map(_NODE, ranked), shape)):
                     return slots
                 continue
             for node, card_room in ranked:
@@ -178,7 +180,7 @@ class Placer:
                             scores[vacancy] = scorer.score(vacancy) or (np.inf, 0)
                         cost, card_room = scores[vacancy]
                         batch.append((member.kind.gpus > 0, cost, row, card_room, member.node))
-                yield from ((node, card_room) for *_, card_room, node in sorted(batch))
+                yield from [(node, card_room) for *_, card_room, node in sorted(batch)]
 
     def _rankings_of(self, shape: Shape) -> list[tuple[Ranking, Shelf]]:
         """In order of preference: work without GPUs tries the machines without them first."""

@@ -5,7 +5,7 @@ import heapq
 from slotbus.core.budget import Budget
 from slotbus.core.placement.node_index import Shelf
 from slotbus.core.placement.policy import Policy
-from slotbus.core.placement.vacancies import Ask, Kind, Vacancy, VacancyKey, ask_of
+from slotbus.core.placement.vacancies import Ask, Kind, Vacancy, ask_of
 from slotbus.core.state.terms import Shape
 from slotbus.messages import PoolSettings
 
@@ -16,7 +16,6 @@ Entry = tuple[float, int, int, int, Vacancy]
 _OWN_RESERVATION = -1e9
 # What a policy works out once for each kind of machine, such as which requests it admits.
 _PRICING_A_KIND = 40
-_MOST_SCORES = 32
 LONGEST_STEP = 12_000
 """The work after which scoring stops, and the best so far is tried."""
 
@@ -34,18 +33,9 @@ class Scorer:
         self._policy = policy
         self._settings = settings
         self._asks: dict[Kind, Ask | None] = {}
-        self._scores: dict[VacancyKey, tuple[float, int] | None] = {}
 
     def score(self, vacancy: Vacancy) -> tuple[float, int] | None:
         """The cost, and the room of the card that a share goes on. None if no slot fits."""
-        # Like machines fill up alike, so the same vacancies keep coming back.
-        if (found := self._scores.get(vacancy.key)) is None:
-            if len(self._scores) >= _MOST_SCORES:
-                self._scores.clear()
-            found = self._scores[vacancy.key] = self._work_out(vacancy)
-        return found
-
-    def _work_out(self, vacancy: Vacancy) -> tuple[float, int] | None:
         kind = vacancy.kind
         shape = self._shape
         if kind not in self._asks:

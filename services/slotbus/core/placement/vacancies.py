@@ -64,8 +64,8 @@ def is_plain(node: Node, machine: Machine) -> bool:
     cards = machine.by_id.values()
     if any(card.is_exclusive for card in cards):
         return False
-    is_odd = (c.state != "ok" or c.has_outsiders or c.kind == "mig" or c.draws for c in cards)
-    return len(set(map(_spec, cards))) <= 1 and not any(is_odd)
+    is_odd = any(c.state != "ok" or c.has_outsiders or c.kind == "mig" or c.draws for c in cards)
+    return len(set(map(_spec, cards))) <= 1 and not is_odd
 
 
 def kind_key(node: Node, machine: Machine, told_apart: tuple[str, ...]) -> Hashable:

@@ -37,7 +37,7 @@ class Large(NamedTuple):
 
 
 def demands_of(mix: Mapping[Shape, float], vacancies: Collection[Vacancy]) -> list[Demand]:
-    memories = Counter(v.kind.card_memory for v in vacancies if v.gpu and v.kind.card_memory)
+    memories = Counter([v.kind.card_memory for v in vacancies if v.gpu and v.kind.card_memory])
     usual_memory = memories.most_common(1)[0][0] if memories else None
     asks = [(shape, ask_of(shape, usual_memory), n * shape.count) for shape, n in mix.items()]
     total = sum(ask.gpu * slots for _, ask, slots in asks)
@@ -129,7 +129,7 @@ def large_requests(
     classes.append((_ANYWHERE, Ask(largest.cpu, largest.memory, largest.idle), imagined))
     free = sum(vacancy.gpu * len(vacancy.places) for vacancy in vacancies) / UNIT
     amounts = np.array([(v.cpu, v.memory, v.idle) for v in roomy], np.int64)
-    kinds = dict(Counter(vacancy.kind for vacancy in roomy).most_common(_MOST_KINDS))
+    kinds = dict(Counter([vacancy.kind for vacancy in roomy]).most_common(_MOST_KINDS))
     found = []
     for shape, ask, volume in classes:
         admitting = {kind for kind in kinds if kind.admits(shape)}

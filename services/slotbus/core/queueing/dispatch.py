@@ -279,7 +279,7 @@ class Dispatch:
     ) -> Search[Placement | None]:
         classes = self._classes
         began = self._context.budget.spent
-        borrows = classes.numbers[columns.TIER][classes.rows[group]] == columns.BORROWING
+        borrows = bool(classes.numbers[columns.TIER][classes.rows[group]] == columns.BORROWING)
         waiting = group.head
         applicant = Applicant(waiting.terms, wall, waiting.id, among, may_borrow=borrows)
         outcome = yield from self._admit(waiting, applicant)

@@ -82,7 +82,7 @@ class Scheduler:
 
     def observe_all(self, arrivals: Iterable[Terms]) -> None:
         """For a copy of a pool, whose policy should choose as the leader's has learned to."""
-        self._context.placer.observe_all(terms.shape for terms in arrivals)
+        self._context.placer.observe_all([terms.shape for terms in arrivals])
 
     def offer(self, terms: Terms, wall: float, most_work: float) -> Slots | Explanation | None:
         """Where a new request starts, or why it does not. None if that takes more work.
@@ -140,7 +140,7 @@ class Scheduler:
         nodes = self._context.nodes
         if nodes.reshaped_at <= placement.seen[1]:
             return False
-        used = nodes.mask_of(slot.node for slot in placement.slots)
+        used = nodes.mask_of([slot.node for slot in placement.slots])
         return bool((nodes.numbers[node_index.RESHAPED_AT][used] > placement.seen[1]).any())
 
     def retry(self, placement: Placement) -> None:

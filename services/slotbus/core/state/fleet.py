@@ -36,7 +36,7 @@ class Fleet:
     def predecessors(self, node: Node) -> list[Node]:
         """The nodes that this same machine was before, and that have yet to be renamed."""
         names = node.machine.former_names if node.machine else ()
-        earlier = (self.nodes[name] for name in names if name in self.nodes and name != node.name)
+        earlier = [self.nodes[name] for name in names if name in self.nodes and name != node.name]
         return [
             other
             for other in earlier

@@ -54,7 +54,7 @@ class PoolState:
         )
 
     def leases_on(self, node: Node) -> list[Lease]:
-        live = (held.request_id for key, held in node.slots.items() if key not in self.vacating)
+        live = [held.request_id for key, held in node.slots.items() if key not in self.vacating]
         return [self.leases[request_id] for request_id in dict.fromkeys(live)]
 
     def kind_of(self, request: Lease | Waiting) -> WorkKind:
@@ -231,7 +231,7 @@ class PoolState:
         new = self.fleet.node(d["to"])
         seq = d["seq"]
         for lease in self.leases_on(old):
-            slots = (s._replace(node=new.name) if s.node == old.name else s for s in lease.slots)
+            slots = [s._replace(node=new.name) if s.node == old.name else s for s in lease.slots]
             self.leases[lease.id] = lease._replace(slots=tuple(slots))
         for key in list(old.slots):
             reporter = old.attached.get(key)

@@ -1,6 +1,7 @@
 """State as decisions: what the ledger stores of a grant, and a snapshot of everything."""
 
 import copy
+import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -91,10 +92,10 @@ def capture(state: PoolState) -> Iterator[ledger.Decision]:
         values_of(state.commands),
         capture_jobs(state.jobs, state.seq),
         map(close_record, keys_of(state.closed), values_of(state.closed)),
-        (queue_record(waiting, victims.get(waiting.id, ())) for waiting in list(state.queue)),
+        _queue_records(list(state.queue), victims),
         itertools.chain.from_iterable(map(_lease_records, list(state.leases.values()))),
         itertools.starmap(_held_record, list(state.vacating.items())),
-        (_recent_use_record(first[0]["seq"], uses) for uses in state.shares.records()),
+        map(functools.partial(_recent_use_record, state.seq), state.shares.records()),
         last,
     )
 
@@ -108,6 +109,11 @@ def without_the_past(state: PoolState) -> PoolState:
     lean.jobs.ended = OrderedDict()
     lean.jobs.submissions = OrderedDict()
     return lean
+
+
+def _queue_records(queue: list[Waiting], victims: dict[str, list[str]]) -> Iterator[ledger.Queue]:
+    for waiting in queue:
+        yield queue_record(waiting, victims.get(waiting.id, ()))
 
 
 def _lease_records(lease: Lease) -> Iterator[ledger.Decision]:

@@ -88,11 +88,11 @@ class Shares:
         """What it holds plus its average, as a part of the resource of which that is most."""
         use = self.uses.get(party, UNUSED)
         kept = self._kept_since(use.at)
-        parts = (
+        parts = [
             (2 * held + (average - held) * kept) / totals[name]
             for name, (held, average) in use.amounts.items()
             if totals.get(name)
-        )
+        ]
         return round(max(parts, default=0) * PRECISION) / PRECISION
 
     def turns(self, party: Party) -> list[tuple[float, float]]:
@@ -161,7 +161,7 @@ class Shares:
 
 
 def _records(now: float, uses: dict[Party, Use], idle: list[Party]) -> Iterator[RecentUses]:
-    parties = itertools.chain(idle, (party for party, use in uses.items() if use.leases))
+    parties = itertools.chain(idle, filter(lambda party: uses[party].leases, uses))
     while some := list(itertools.islice(parties, _RECORDS_AT_ONCE)):
         yield {"now": now, "parties": [_record(party, uses[party]) for party in some]}
 
