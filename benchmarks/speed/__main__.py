@@ -1,6 +1,6 @@
 """Every figure of docs/performance.md in one run, inside a loopback-only network namespace.
 
-python -m benchmarks.speed --peers FOLDER --openb FOLDER --out FOLDER
+python -m benchmarks.speed --peers FOLDER --openb FOLDER --wheel FILE --out FOLDER
 
 Each run adds its figures to the folder, and the table has the medians of all that are there.
 """
@@ -28,7 +28,8 @@ from slotbus.local_kafka.jars import fetch_jars, pinned_jars
 
 # With the size of each one's burst. They slow as it grows, so a small one favours them.
 PEERS = {"kube_scheduler": 1500, "ray_groups": 1000, "slurm_controller": 400}
-POOLS = ("small", "mixed", "floor", "standard", "floor_again", "large", "busy", "verbs")
+POOLS = ("small", "mixed", "floor", "standard", "floor_again")
+POOLS += ("compiled", "large", "busy", "verbs")
 _KEPT_VARIABLES = ("HOME", "XDG_CACHE_HOME", "JAVA_HOME", "TMPDIR")
 
 
@@ -46,6 +47,7 @@ async def measure_pools(
         "floor": lambda: pools.floor(brokers, usual, nodes * 8),
         "standard": lambda: pools.standard(brokers, usual, nodes, queues, keep),
         "floor_again": lambda: pools.floor(brokers, usual._replace(warm_up_s=0), nodes * 8),
+        "compiled": lambda: pools.compiled(brokers, usual, nodes, arguments.openb, arguments.wheel),
         "large": lambda: pools.large(brokers, usual._replace(rounds=1), nodes * 10, keep),
         "busy": lambda: pools.busy(brokers, usual._replace(seconds=2 * seconds), nodes * 10),
         "verbs": lambda: verbs.measure(brokers, nodes * 100),
@@ -93,6 +95,7 @@ def read_arguments(parts: Collection[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog=f"python -m {__package__}", description=__doc__)
     parser.add_argument("--peers", type=Path, help="the folder that install-peers.sh filled")
     parser.add_argument("--openb", type=Path, help="the folder of openb's node and pod lists")
+    parser.add_argument("--wheel", type=Path, help="the one that `make compiled` made")
     parser.add_argument("--out", type=Path, required=True, help="for the figures, table and plot")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help="these parts")
     parser.add_argument("--nodes", type=int, default=1000, help="every size scales with it")
@@ -100,8 +103,10 @@ def read_arguments(parts: Collection[str]) -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.peers is None and {*PEERS, "jobs"}.intersection(arguments.only):
         parser.error("--peers is needed")
-    if arguments.openb is None and "mixed" in arguments.only:
+    if arguments.openb is None and {"mixed", "compiled"}.intersection(arguments.only):
         parser.error("--openb is needed")
+    if arguments.wheel is None and "compiled" in arguments.only:
+        parser.error("--wheel is needed")
     return arguments
 
 

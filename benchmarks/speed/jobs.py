@@ -27,6 +27,8 @@ from slotbus.runtime.job_key_file import JobKeyFile
 
 _REPORTER = {"reporter": ["--resources", "cpus:64", "--driver", f"gpu={__package__}.cards.Factory"]}
 _MIB = 2**20
+# A new broker's JIT compiler takes a third of a core for about this long.
+_ARRAYS_TO_WARM = 2
 
 
 def measure(peers: Path, count: int) -> Figures:
@@ -109,6 +111,7 @@ def _run_jobs(pool: BenchPool, folder: Path, count: int) -> Figures:
             "call_ms": job.start_ms(submit, 15),
             "run_ms": job.start_ms(lambda: type_in("run"), 7),
             "submit_ms": job.start_ms(lambda: type_in("submit"), 7),
+            "warm_per_s": [job.per_s(submit, count) for _ in range(_ARRAYS_TO_WARM + 1)][-1],
             **_shepherds_memory(client, pool),
         }
 

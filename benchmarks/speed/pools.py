@@ -7,8 +7,10 @@ import os
 import random
 import sys
 import time
+import zipfile
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 from slotbus.bench import phases
 from slotbus.bench.costs import Meter
@@ -55,9 +57,29 @@ async def floor(brokers: Brokers, plan: BenchPlan, count: int) -> Figures:
 
 
 async def mixed(brokers: Brokers, plan: BenchPlan, openb: Path) -> Figures:
-    lists = openb / "openb_node_list_gpu_node.csv", openb / "openb_pod_list_default.csv"
-    async with _session(brokers, read_workload(*lists)) as session:
+    async with _session(brokers, _mix(openb)) as session:
         return await measure(session, plan, say)
+
+
+async def compiled(
+    brokers: Brokers, plan: BenchPlan, nodes: int, openb: Path, wheel: Path
+) -> Figures:
+    """Both bursts again, with the services of `make compiled`."""
+    zipfile.ZipFile(wheel).extractall(unpacked := brokers.folder / "compiled")
+    if not any(unpacked.rglob("*.so")):
+        raise RuntimeError(f"{wheel} is not a compiled wheel")
+    figures = {}
+    with mock.patch.dict(os.environ, PYTHONPATH=str(unpacked)):
+        for name, workload in (("standard", uniform(brokers, nodes)), ("mixed", _mix(openb))):
+            async with _session(brokers, workload) as session:
+                await session.warm_up(plan.warm_up_s, plan.rate)
+                figures[name] = await session.burst(plan.rounds)
+    return figures
+
+
+def _mix(openb: Path) -> Workload:
+    lists = openb / "openb_node_list_gpu_node.csv", openb / "openb_pod_list_default.csv"
+    return read_workload(*lists)
 
 
 async def small(brokers: Brokers, plan: BenchPlan, nodes: int) -> Figures:

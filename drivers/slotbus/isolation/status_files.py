@@ -5,7 +5,8 @@ shepherd watches the command or may yet start it. Lines are only added, over zer
 on a full disk:
 
     boot ID                 the reporter's
-    sweep                   the reporter's too: the command is a line of a sweep
+    of NAME                 the reporter's: the file's own name, less its suffix
+    sweep                   the reporter's: the command is a line of a sweep
     shepherd PID STARTED    from here on the command may have run
     command PID STARTED
     failed HEX              why the command could not be started
@@ -51,16 +52,28 @@ class CommandStatus:
         return self.shepherd if self.is_of_this_boot and not self.is_alone else None
 
 
-def create(path: Path, *, is_of_sweep: bool = False) -> int:
-    """A locked descriptor, for the shepherd."""
+def create(path: Path, *, is_of_sweep: bool = False, spare: Path | None = None) -> int:
+    """A locked descriptor, for the shepherd. `spare` is a file that `create` made, and is used up.
+
+    Some file systems take far longer over a new file than over a new name, if many were removed.
+    """
+    head = f"boot {_boot_id()}\nof {path.stem}\n".encode() + (b"sweep\n" if is_of_sweep else b"")
+    if spare is not None:
+        with contextlib.suppress(OSError):  # as when its last shepherd still has it
+            return _begin(os.open(spare, os.O_WRONLY | os.O_NOFOLLOW), head, (spare, path))
+        spare.unlink(missing_ok=True)
     path.unlink(missing_ok=True)
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    return _begin(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), head)
+
+
+def _begin(descriptor: int, head: bytes, renaming: tuple[Path, Path] | None = None) -> int:
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        head = f"boot {_boot_id()}\n".encode() + (b"sweep\n" if is_of_sweep else b"")
         with open(descriptor, "wb", closefd=False) as file:
             file.write(head.ljust(_SIZE_BYTES, b"\0"))
         os.lseek(descriptor, len(head), os.SEEK_SET)
+        if renaming:
+            Path.replace(*renaming)
     except OSError:
         os.close(descriptor)
         raise
@@ -83,14 +96,16 @@ def read(path: Path) -> CommandStatus | None:
         with contextlib.suppress(BlockingIOError):
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             is_watched = False
-        return _parse(os.read(descriptor, _SIZE_BYTES), is_watched)
+        return _parse(os.read(descriptor, _SIZE_BYTES), path.stem, is_watched)
     finally:
         os.close(descriptor)
 
 
-def _parse(raw: bytes, is_watched: bool) -> CommandStatus:
+def _parse(raw: bytes, file_name: str, is_watched: bool) -> CommandStatus:
     whole_lines = raw.partition(b"\0")[0].decode(errors="replace").split("\n")[:-1]
     facts = {name: words for name, *words in (line.split(" ") for line in whole_lines)}
+    if facts.get("of", [file_name]) != [file_name]:
+        return CommandStatus(is_watched)  # a power cut kept a spare's new name and its old lines
 
     def process(name: str) -> ProcessId | None:
         return ProcessId(*map(int, facts[name])) if name in facts else None

@@ -28,6 +28,7 @@ from slotbus.bus import (
 )
 from slotbus.bus.keeper import TopicKeeper
 from slotbus.bus.topic_specs import SPECS
+from slotbus.core import applier
 from slotbus.core.faults import TornStateError
 from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger import store
@@ -48,6 +49,7 @@ _NEEDED = [name for name in SPECS if name not in _NOT_NEEDED]
 _PROGRESS_WITHIN_S = 15.0
 _REPORT_FAULTS_EVERY_S = 0.25
 _LOOK_FOR_GARBAGE_EVERY_S = 0.1
+_IS_COMPILED = applier.__file__.endswith(".so")
 
 log = get_logger()
 
@@ -133,7 +135,8 @@ class _Life:
         await persistently(appender.connect)
         garbage.collect_as_a_leader()
         self._vitals.ready = True
-        log.info("ready", name=self._config.name, leases=len(replica.state.leases))
+        leases = len(replica.state.leases)
+        log.info("ready", name=self._config.name, leases=leases, compiled=_IS_COMPILED)
         try:
             async with task_group() as tasks:
                 tasks.create_task(self._follow(table))

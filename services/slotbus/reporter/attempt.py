@@ -28,6 +28,9 @@ class StatusFiles:
     def __init__(self, folder: Path, state: State) -> None:
         self._folder = folder
         self._paths: dict[str, Path] = {}
+        self._made: set[str] = set()  # by this process, so they say whose they are
+        self._spares: list[Path] = []
+        self._is_starting_jobs = False
         own = f"slotbus-{state.reporter}-*{status_files.SUFFIX}"
         for place in (*map(Path, state.former_folders), folder):
             with contextlib.suppress(OSError):
@@ -38,15 +41,24 @@ class StatusFiles:
 
     def create(self, name: str, *, is_of_sweep: bool) -> int:
         self._paths[name] = self._folder / f"{name}{status_files.SUFFIX}"
-        return status_files.create(self._paths[name], is_of_sweep=is_of_sweep)
+        self._made.add(name)
+        self._is_starting_jobs = True
+        spare = self._spares.pop() if self._spares else None
+        return status_files.create(self._paths[name], is_of_sweep=is_of_sweep, spare=spare)
 
     def read(self, name: str) -> CommandStatus | None:
         return status_files.read(self._paths[name]) if name in self._paths else None
 
     def keep_only(self, names: set[str]) -> None:
-        for name in self._paths.keys() - names:
+        """While jobs keep starting, the others' files wait until the next call to be used again."""
+        gone = {name: self._paths.pop(name) for name in self._paths.keys() - names}
+        fit = gone.keys() & self._made if self._is_starting_jobs else set()
+        self._made -= gone.keys()
+        unused, self._spares = self._spares, [gone.pop(name) for name in fit]
+        self._is_starting_jobs = False
+        for path in (*unused, *gone.values()):
             with contextlib.suppress(OSError):
-                self._paths.pop(name).unlink()
+                path.unlink()
 
 
 class SupervisedAttempt(SupervisedJob):

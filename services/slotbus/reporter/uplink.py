@@ -39,7 +39,7 @@ class Uplink:
         self._vitals = vitals
         self._on_cluster = on_cluster
         self._keys = {node.encode() for node in nodes}
-        self._writer = bus.writer()
+        self._writer = bus.prompt_writer()
         self._reader = bus.reader({})
         self._is_joined = False
 

@@ -47,7 +47,7 @@ class Worker:
         self._mirror = RowMirror(bus, self._on_published, self._start_over)
         # The table's role may not read the topics' settings. Then Kafka's first refusal tells it.
         self._record_bytes = bus.record_bytes or MAX_RECORD_BYTES
-        self._rows = Outbox(bus.writer(), self._on_too_large)
+        self._rows = Outbox(bus.prompt_writer(), self._on_too_large)
         self._misplaced = Outbox(bus.writer())
         self._dead_letters = Outbox(bus.writer())
         self._tick_writer = bus.writer()
