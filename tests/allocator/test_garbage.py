@@ -14,6 +14,7 @@ class Cycle:
 @pytest.fixture
 def no_automatic_collection():
     gc.disable()
+    gc.collect(0)  # many young objects from an earlier test would make a collection due
     yield
     gc.enable()
 

@@ -188,3 +188,27 @@ def test_a_program_that_ships_only_compiled_files_has_those_names_too(tmp_path):
     py_compile.compile(source, tmp_path / "compiled" / "__init__.pyc")
     command = [sys.executable, "-c", "from compiled import Terms"]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
+
+
+LATE_DATACLASSES = """
+import dataclasses, inspect, pytest
+from slotbus.cli.library_shortcuts import compile_dataclasses_on_use
+compile_dataclasses_on_use()
+import sys; assert "annotated_types" not in sys.modules
+from annotated_types import Ge, Interval
+
+assert Ge(1) == Ge(1) != Ge(2) and len({Ge(1), Ge(1)}) == 1
+assert repr(Interval(le=3)) == "Interval(gt=None, ge=None, lt=None, le=3)"
+with pytest.raises(dataclasses.FrozenInstanceError):
+    Ge(1).ge = 2
+
+@dataclasses.dataclass
+class Ours:
+    size: int
+
+assert list(inspect.signature(Ours).parameters) == ["size"]
+"""
+
+
+def test_dataclasses_whose_methods_are_compiled_on_use_behave_as_any():
+    subprocess.run([sys.executable, "-c", LATE_DATACLASSES], check=True, timeout=120)

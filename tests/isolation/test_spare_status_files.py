@@ -61,3 +61,13 @@ def test_a_file_from_before_they_named_themselves_is_read_and_never_used_again(t
     os.close(files.create("next", is_of_sweep=False))
     files.keep_only({"next"})
     assert [path.name for path in tmp_path.iterdir()] == ["next.status"]
+
+
+@pytest.mark.parametrize("again", ["first", "second"])
+def test_a_name_that_comes_again_is_no_longer_a_spare(files, again):
+    for name in ("first", "second"):
+        os.close(end_one(files, name))
+    files.keep_only(set())
+    os.close(files.create(again, is_of_sweep=False))
+    files.keep_only({again})
+    assert files.read(again) == status_files.CommandStatus(is_of_this_boot=True)

@@ -1,8 +1,10 @@
 """Which of the places that fit is chosen."""
 
+import math
 import os
 import random
 
+import numpy as np
 import pytest
 
 from slotbus.core.budget import Budget, SearchTask
@@ -170,6 +172,26 @@ def test_a_registered_policy_that_fails_gives_way_to_best_fit(monkeypatch):
         assert nodes_of(fleet.take({"gpu": 1})) == ["two"]
     with pytest.raises(ValueError, match="already"):
         register_policy("fgd", Failing)
+
+
+@pytest.mark.parametrize(
+    "loosely",
+    [
+        {"work_per_score": 7.5},
+        {"most_scored": math.inf},
+        {"learn": lambda self, lesson: None},
+        {"learn": lambda self, lesson: np.True_},
+    ],
+)
+def test_a_plug_in_need_not_keep_to_the_annotated_types(monkeypatch, recwarn, loosely):
+    """Compiled code would refuse these values."""
+    monkeypatch.setattr(policies, "_registered", {})
+    most_free = {"cost": lambda self, vacancy, ask: (-vacancy.gpu, 0)}
+    register_policy("loose", type("Loose", (Policy,), most_free | loosely))
+    fleet = Fleet({"two": plain(2), "four": plain(4)})
+    fleet.configure(policy="loose")
+    assert nodes_of(fleet.take({"gpu": 1})) == ["four"]
+    assert not recwarn
 
 
 def test_an_installed_package_adds_a_policy(tmp_path):

@@ -1,5 +1,6 @@
 """One owner's part of a ledger shows what the whole shows of them, through every kind of fault."""
 
+import itertools
 import zlib
 from collections import Counter
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ from slotbus.core.jobs import status
 from slotbus.core.state.pool_state import PoolState
 from slotbus.ledger import Follower, LedgerError, light, snapshot
 from slotbus.ledger.chain import Chain, Tip
-from slotbus.ledger.selection import Selection, owner_in_snapshot
+from slotbus.ledger.selection import Selection, SubjectSelection, owner_in_snapshot
 from slotbus.ledger.views import lease_views
 from slotbus.messages import pack, unpack
 from tests.simulation.run import run_seed
@@ -140,6 +141,29 @@ def test_a_light_snapshot_is_due_once_it_spares_more_than_it_takes(
     newest = {"ledger_bytes": 100, "at": 50.0, "slice_bytes": 1024 * snapshot_kib}
     chain = Chain(Tip(at=50.0 + seconds), 100 + 1024 * written_kib)
     assert light.is_due(chain, newest) is is_due
+
+
+def test_one_jobs_or_requests_part_shows_how_it_ended_as_the_whole_does(monkeypatch):
+    monkeypatch.setattr(snapshot, "SLICE_BYTES", 1000)
+    records = list(ledger_of(1, monkeypatch))
+    whole = Follower()
+    for record in records[: len(records) // 3]:
+        whole.feed(*record)
+    tip = whole.chain.tip
+    slices = [raw for _, raw in snapshot.Snapshot(whole.state, tip.id).slices()]
+    for record in records[whole.chain.next_offset :]:
+        whole.feed(*record)
+    subjects = list(itertools.zip_longest(whole.state.jobs.ended, whole.state.closed))
+    for number, request_id in subjects:
+        selection, part = SubjectSelection(number, request_id), Follower(PoolState(), Chain(tip))
+        for raw in slices:
+            snapshot.apply_slice(part.state, selection.of(raw))
+        for offset, time_ms, raw in records[tip.offset + 1 :]:
+            part.feed(offset, time_ms, selection.of(raw, part.chain.tip.id))
+        assert part.state.closed[request_id] == whole.state.closed[request_id]
+        assert part.state.jobs.by_number.get(number) == whole.state.jobs.by_number.get(number)
+        assert part.state.jobs.tasks.get(number) == whole.state.jobs.tasks.get(number)
+    assert subjects[2][0]
 
 
 def live_part(state):

@@ -2,7 +2,7 @@
 
 import contextlib
 import datetime
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from slotbus.bus import AccessDeniedError, Bus
@@ -24,11 +24,12 @@ def load_mirror(
     prefix: str | None,
     with_table: bool = True,
     owner: str | None = None,
-    is_enough: Callable[[PoolState], bool] | None = None,
+    job: int | None = None,
+    request_id: str | None = None,
 ) -> tuple[Mirror, Usage]:
     """With `owner`, it has only their leases and jobs, and the nodes that those hold.
 
-    Otherwise it may lack what has ended, provided that such a state `is_enough`.
+    Otherwise it may lack what has ended, unless that is this `job` or `request_id`.
     """
     usage: dict[str, Mapping[str, DeviceUsage]] = {}
 
@@ -39,9 +40,8 @@ def load_mirror(
     async def load(bus: Bus) -> Mirror:
         mirror = Mirror(bus, with_table=with_table, on_table=note_usage, needs_past=False)
         await mirror.load(owner)
-        if mirror.is_light and is_enough and not is_enough(mirror.state):
-            mirror = Mirror(bus, with_table=with_table, on_table=note_usage)
-            await mirror.load()
+        if request_id and not (mirror.state.find(request_id) or job in mirror.state.jobs.by_number):
+            await mirror.add_past_of(job, request_id)
         return mirror
 
     return with_bus(kafka, prefix, load), usage
@@ -67,9 +67,8 @@ def load_to_explain(
         await mirror.load(owner)
         if owner and _needs_whole_pool(mirror.state, job):
             mirror = await _with_everyones_present(bus, mirror, owner)
-        if mirror.is_light and job is not None and job not in mirror.state.jobs.by_number:
-            mirror = Mirror(bus, with_table=False)
-            await mirror.load()
+        if job is not None and job not in mirror.state.jobs.by_number:
+            await mirror.add_past_of(job)
         if _needs_whole_pool(mirror.state, job):
             await mirror.add_table()
         elif of_jobs and (attempts := mirror.state.jobs.attempts.keys() & mirror.state.leases):

@@ -12,7 +12,7 @@ from slotbus.core.state.pool_state import PoolState
 from slotbus.core.state.slots import Slots
 from slotbus.ledger import light, store
 from slotbus.ledger.follower import Follower
-from slotbus.ledger.selection import Selection
+from slotbus.ledger.selection import Selection, SubjectSelection
 from slotbus.ledger.table_feed import TableEvent, TableFeed
 from slotbus.messages import Progress, topics
 from slotbus.messages.ledger import Batch
@@ -102,6 +102,15 @@ class Mirror:
         await self._table.catch_up(nodes)
         self.state.fleet.set_time(self.wall, self._faults)
 
+    async def add_past_of(self, job: int | None, request_id: str | None = None) -> None:
+        """For a copy that proves to need a job or request that may have ended before it began."""
+        while self.is_light:
+            with contextlib.suppress(OffsetGoneError):
+                past = (await _replay_part(self._bus, SubjectSelection(job, request_id))).state
+                self.state.jobs.add_ended_from(past.jobs)
+                self.state.closed |= past.closed
+                return
+
     async def follow(self) -> None:
         while True:
             table = asyncio.create_task(self._table.follow()) if self._with_table else None
@@ -115,29 +124,24 @@ class Mirror:
 
     async def _load_once(self, owner: str | None) -> None:
         await self._table.close()
-        selection = Selection(owner) if owner else None
-        follower = await self._restore(selection)
-        async for record in store.records_to_end(self._bus, follower.chain.next_offset):
-            if selection and record.value:
-                raw: bytes | None = selection.of(record.value, follower.chain.tip.id)
-            else:
-                raw = self._fitted(record, follower)
-            follower.feed(record.offset, record.timestamp, raw)
-        self._follower = follower
+        if owner:
+            self._follower, self.is_light = await _replay_part(self._bus, Selection(owner)), False
+        else:
+            self._follower = await self._replay()
         self._scheduler = None
         held = [name for name, node in self.state.fleet.nodes.items() if node.slots]
-        if self._with_table and (held or not selection):
-            await self._table.catch_up(held if selection else None)
+        if self._with_table and (held or not owner):
+            await self._table.catch_up(held if owner else None)
         self.state.fleet.set_time(self.wall, self._faults)
 
-    async def _restore(self, selection: Selection | None) -> Follower:
+    async def _replay(self) -> Follower:
         bus = self._bus
-        may_be_light = not (selection or self._needs_past)
-        follower = await store.restore_light(bus, PoolState()) if may_be_light else None
+        follower = None if self._needs_past else await store.restore_light(bus, PoolState())
         self.is_light = follower is not None
-        if selection:
-            return await store.restore(bus, PoolState(), owner=selection.owner, sift=selection.of)
-        return follower or await store.restore(bus, PoolState())
+        follower = follower or await store.restore(bus, PoolState())
+        async for record in store.records_to_end(bus, follower.chain.next_offset):
+            follower.feed(record.offset, record.timestamp, self._fitted(record, follower))
+        return follower
 
     async def _follow_ledger(self) -> None:
         """Returns when the ledger was trimmed past this copy."""
@@ -170,6 +174,14 @@ class Mirror:
         elif self._on_table:
             with self._failures.contained("reading a row", node=getattr(event, "node", "")):
                 self._on_table(event)
+
+
+async def _replay_part(bus: Bus, selection: Selection) -> Follower:
+    follower = await store.restore(bus, PoolState(), owner=selection.owner, sift=selection.of)
+    async for record in store.records_to_end(bus, follower.chain.next_offset):
+        raw = record.value and selection.of(record.value, follower.chain.tip.id)
+        follower.feed(record.offset, record.timestamp, raw)
+    return follower
 
 
 def report(faults: Faults, failures: Failures) -> None:

@@ -13,6 +13,7 @@ import msgpack
 
 from slotbus.ledger.encoding import begins_with, packed_items
 from slotbus.messages import pack
+from slotbus.messages.jobs import parse_attempt_id
 from slotbus.messages.ledger import DECISION_TYPES
 
 EVERYONE = ""
@@ -36,6 +37,7 @@ _MAY_CONCERN_ANYONE = re.compile(
 # With more, searching a record for each takes longer than decoding it.
 _MOST_WATCHED = 32
 _LOOK_AHEAD_BYTES = 8192
+_JOB_NUMBERS = 2**63
 UNREADABLE = (ValueError, TypeError, LookupError, AttributeError, msgpack.UnpackException)
 
 
@@ -59,7 +61,7 @@ class Selection:
 
     def __init__(self, owner: str) -> None:
         self.owner = owner
-        self._packed_owner = owner.encode(errors="replace")
+        self._standing_signs = [owner.encode(errors="replace")]
         self._requests: set[str] = set()  # that have not ended, since others may reuse an id
         self._attempts: set[str] = set()
         self._tokens: set[int] = set()
@@ -95,16 +97,23 @@ class Selection:
         return record
 
     def _own(self, raw: bytes, unpacker: msgpack.Unpacker, is_batch: bool) -> Iterator[Any]:
-        is_searched = is_batch and len(self._watched) <= _MOST_WATCHED
-        for packed in (
-            self._with_signs(raw, unpacker) if is_searched else packed_items(raw, unpacker)
-        ):
-            # Most bytes are in decisions that would name the owner, and those need no decoding.
-            if self._packed_owner in packed or not begins_with(packed, _NAMES_ITS_OWNER):
-                decision = msgpack.unpackb(packed)
-                if self._concerns(decision):
-                    self._watch(decision)
-                    yield self._own_part(decision)
+        for packed in self._candidates(raw, unpacker, is_batch):
+            decision = msgpack.unpackb(packed)
+            if self._concerns(decision):
+                self._watch(decision)
+                yield self._own_part(decision)
+
+    def _candidates(
+        self, raw: bytes, unpacker: msgpack.Unpacker, is_batch: bool
+    ) -> Iterator[bytes]:
+        """Most bytes are in decisions that would name the owner, and those need no decoding."""
+        (name,) = self._standing_signs
+        find = (
+            self._with_signs if is_batch and len(self._watched) <= _MOST_WATCHED else packed_items
+        )
+        for packed in find(raw, unpacker):
+            if name in packed or not begins_with(packed, _NAMES_ITS_OWNER):
+                yield packed
 
     def _with_signs(self, raw: bytes, unpacker: msgpack.Unpacker) -> Iterator[bytes]:
         """Those decisions that may concern the owner. Searching is far quicker than decoding."""
@@ -126,7 +135,7 @@ class Selection:
         """Where the first begins that lies whole between these two; or else `end`."""
         if len(self._watched) > _MOST_WATCHED:
             return start
-        for sign in itertools.chain([self._packed_owner], *self._watched.values()):
+        for sign in itertools.chain(self._standing_signs, *self._watched.values()):
             if (found := raw.find(sign, start, end)) >= 0:
                 end = found
         anyones = _MAY_CONCERN_ANYONE.search(raw, start, end)
@@ -135,7 +144,7 @@ class Selection:
     def _watch(self, decision: dict[str, Any]) -> None:
         op = decision["op"]
         if op in _WITH_SPEC and not decision.get("state"):
-            self._watched[decision["job"]] = [pack("job") + pack(decision["job"])]
+            self._watched[decision["job"]] = [_sign_of_job(decision["job"])]
         elif op in ("finish", "outcome"):
             self._watched.pop(decision["job" if op == "finish" else "id"], None)
         elif request := decision if op in (*_WITH_TERMS, "attempt") else decision.get("attempt"):
@@ -166,15 +175,48 @@ class Selection:
         return op in _ABOUT_EVERYONE or op == "prune"
 
     def _follows_request(self, decision: dict[str, Any]) -> bool:
-        is_own: bool = decision["terms"].get("owner") == self.owner
+        is_own = self._is_own_request(decision)
         if is_own:
             self._tokens.add(decision.get("token", decision["seq"]))
             if decision["op"] != "held":
                 self._requests.add(decision["id"])
         return is_own
 
+    def _is_own_request(self, decision: dict[str, Any]) -> bool:
+        return bool(decision["terms"].get("owner") == self.owner)
+
     def _own_part(self, decision: dict[str, Any]) -> dict[str, Any]:
         if decision["op"] != "prune":
             return decision
         lists = {name: [n for n in decision.get(name, ()) if n in self._jobs] for name in PRUNED}
         return decision | lists | {"submissions": 0}
+
+
+class SubjectSelection(Selection):
+    """The same for one job or request, or one of each, whoever owns them."""
+
+    def __init__(self, job: int | None, request_id: str | None) -> None:
+        super().__init__(EVERYONE)
+        self._request_id = request_id
+        attempt = parse_attempt_id(request_id or "")  # its decisions make sense only with its job's
+        self._jobs = {n for n in (job, attempt and attempt[0]) if n and n < _JOB_NUMBERS}
+        self._standing_signs = list(map(_sign_of_job, self._jobs))
+        if request_id is not None:
+            self._standing_signs.append(request_id.encode(errors="replace"))
+
+    def _candidates(
+        self, raw: bytes, unpacker: msgpack.Unpacker, is_batch: bool
+    ) -> Iterator[bytes]:
+        return self._with_signs(raw, unpacker)
+
+    def _concerns(self, decision: dict[str, Any]) -> bool:
+        if decision["op"] == "close" and decision["id"] == self._request_id:
+            self._requests.add(decision["id"])  # it need not have been queued or granted
+        return super()._concerns(decision)
+
+    def _is_own_request(self, decision: dict[str, Any]) -> bool:
+        return bool(decision["id"] == self._request_id or decision["id"] in self._attempts)
+
+
+def _sign_of_job(number: int) -> bytes:
+    return pack("job") + pack(number)

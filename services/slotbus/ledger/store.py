@@ -125,6 +125,7 @@ async def restore_light(bus: Bus, state: PoolState) -> Follower | None:
     with contextlib.suppress(OffsetGoneError, MessageError):
         manifest = await _newest_light_manifest(bus)
         if manifest and (slices := await read_slices(bus, manifest, keep=True)) is not None:
+            await _check_end(bus, [whole for _, whole in await read_manifests(bus, 1)])
             await check_anchor(bus, manifest)
             await _apply(state, slices, None)
             state.last_ended = manifest.get("last_ended", 0)

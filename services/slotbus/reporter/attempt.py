@@ -43,6 +43,7 @@ class StatusFiles:
         self._paths[name] = self._folder / f"{name}{status_files.SUFFIX}"
         self._made.add(name)
         self._is_starting_jobs = True
+        self._spares = [path for path in self._spares if path != self._paths[name]]
         spare = self._spares.pop() if self._spares else None
         return status_files.create(self._paths[name], is_of_sweep=is_of_sweep, spare=spare)
 

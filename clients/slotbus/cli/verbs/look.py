@@ -11,7 +11,6 @@ from slotbus.cli.output import print_json, print_sentence, printable
 from slotbus.runtime.errors import SlotbusError
 
 if TYPE_CHECKING:
-    from slotbus.core.state.pool_state import PoolState
     from slotbus.ledger import Mirror
 
 app = typer.Typer()
@@ -135,11 +134,9 @@ def explain(
     from slotbus.messages import decode_answer, pack
 
     target = as_target(request_id)
-
-    def knows_it(state: "PoolState") -> bool:
-        return bool(state.find(request_id) or (target and target.job in state.jobs.by_number))
-
-    mirror, _ = load_mirror(kafka, prefix, is_enough=knows_it)
+    mirror, _ = load_mirror(
+        kafka, prefix, job=target.job if target else None, request_id=request_id
+    )
     view = explain_view(mirror, request_id)
     if view is None and target:
         if attempt := _queued_attempt(mirror, target):

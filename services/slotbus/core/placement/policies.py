@@ -1,6 +1,7 @@
 """The policies by name: those built in, and those that other packages add."""
 
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -53,6 +54,10 @@ def _load(point: "EntryPoint") -> Policy:
     return policy
 
 
+def _as_count(number: float) -> int:
+    return int(min(max(1, number), sys.maxsize))
+
+
 class _Plugin(Policy):
     """Another package's policy. If it is missing or fails, best fit takes over.
 
@@ -63,14 +68,14 @@ class _Plugin(Policy):
         self._name = name
         try:
             self._policy = (_installed() | _registered)[name]()
-            self.most_scored = max(1, self._policy.most_scored)
-            self.work_per_score = max(1, self._policy.work_per_score)
+            self.most_scored = _as_count(self._policy.most_scored)
+            self.work_per_score = _as_count(self._policy.work_per_score)
         except Exception as error:
             self._give_up(error)
 
     def learn(self, lesson: Lesson) -> bool:
         try:
-            return self._policy.learn(lesson)
+            return bool(self._policy.learn(lesson))
         except Exception as error:
             self._give_up(error)
             return True
