@@ -4,9 +4,11 @@ import asyncio
 import importlib
 import py_compile
 import re
+import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import typer
@@ -17,7 +19,7 @@ from slotbus.cli.startup import QUICK_VERBS, quick_verb
 from slotbus.ledger import store
 from slotbus.messages import unpack
 from tests.queueing.virtual_jobs import submission
-from tests.support import wait_for
+from tests.support import SLOTBUS, wait_for
 
 HEAVY = (
     *("numpy", "structlog", "prometheus_client", "cryptography", "cloudpickle", "psutil"),
@@ -70,7 +72,25 @@ def loaded_by(pool, folder, *words):
 @pytest.mark.parametrize("verb", ["nodes", "queue", "leases", "jobs", "top --once"])
 def test_a_verb_that_looks_loads_nothing_heavy(busy, tmp_path, verb):
     modules = loaded_by(busy, tmp_path, *verb.split())
-    assert [name for name in (*HEAVY, "slotbus.client.async_client") if name in modules] == []
+    clients = ("slotbus.client.async_client", "aiokafka.producer.producer")
+    assert [name for name in (*HEAVY, *clients) if name in modules] == []
+
+
+def test_a_verb_that_looks_loads_the_ordinary_clients_when_it_must(busy):
+    """The first broker is not there, which the direct bus does not cope with."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        brokers = f"127.0.0.1:{closed.getsockname()[1]},{busy.kafka}"
+        script = "import random; random.shuffle = lambda hosts: None\n" + WATCHED
+        command = [sys.executable, "-c", script, busy.dir / "report", "nodes", "--kafka", brokers]
+        assert b"n1" in subprocess.check_output(command, env=busy.env, timeout=120)
+    assert "aiokafka.consumer.consumer" in (busy.dir / "report").read_text().split()
+
+
+def test_a_verb_that_looks_fails_if_its_output_cannot_be_written(busy):
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run([*SLOTBUS, "top", "--once"], env=busy.env, stdout=full, timeout=120)
+    assert done.returncode != 0
 
 
 def test_run_loads_nothing_heavy(busy, tmp_path):

@@ -1,5 +1,5 @@
 """Lets `python -m slotbus.cli` run the command."""
 
-from slotbus.cli.main import main
+from slotbus.cli.main import main_as_process
 
-main()
+main_as_process()

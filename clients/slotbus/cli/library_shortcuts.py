@@ -1,12 +1,14 @@
 """Work that libraries do as they load, and that a verb has no use for.
 
-These lean on private names. Where a version lacks the name, the verb is only slower.
+These lean on private names. Where a version of Python lacks one, the verb is only slower; aiokafka
+is pinned to one minor version.
 """
 
 import dataclasses
 import functools
 import importlib
 import sys
+import typing
 from types import ModuleType
 from typing import Any
 
@@ -35,6 +37,30 @@ def compile_dataclasses_on_use() -> None:
         return method
 
     vars(dataclasses)["_create_fn"] = method_for
+
+
+def load_kafka_clients_on_use() -> None:
+    """aiokafka loads its consumer and producer at once, and a verb that looks seldom needs them."""
+    if "aiokafka" not in sys.modules:
+        _stand_in_for("aiokafka.consumer", "AIOKafkaConsumer")
+        _stand_in_for("aiokafka.producer", "AIOKafkaProducer")
+
+
+def _stand_in_for(module: str, class_name: str) -> None:
+    """A module with only that class, which gives way to the real one when the class is called."""
+    stand_in = sys.modules[module] = ModuleType(module)
+
+    def make_real(_class: type, *arguments: Any, **named: Any) -> Any:
+        if sys.modules.get(module) is stand_in:
+            del sys.modules[module]
+        return getattr(importlib.import_module(module), class_name)(*arguments, **named)
+
+    setattr(stand_in, class_name, type(class_name, (), {"__new__": make_real}))
+
+
+def compile_each_annotation_once() -> None:
+    """pydantic has some thousand annotations as text, and `typing` compiles each repeat anew."""
+    vars(typing)["compile"] = functools.cache(compile)
 
 
 def skip_pydantic_plugins() -> None:

@@ -7,8 +7,18 @@ from slotbus.cli import startup
 
 def main() -> None:
     if quick_verb := startup.quick_verb(sys.argv[1:]):
-        startup.skip_needless_work()
+        startup.skip_needless_work(only_looks=quick_verb in startup.LOOKING_VERBS)
     _run(quick_verb)
+
+
+def main_as_process() -> None:
+    """For a process that has nothing else to do afterwards."""
+    try:
+        main()
+    except SystemExit as ending:
+        if startup.quick_verb(sys.argv[1:]) in startup.LOOKING_VERBS and type(ending.code) is int:
+            startup.end_at_once(ending.code)
+        raise
 
 
 def _run(quick_verb: str | None) -> None:

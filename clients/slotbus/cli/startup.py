@@ -1,8 +1,11 @@
 """Spares the verbs that people wait for the work of loading the others, and of tidying up."""
 
 import atexit
+import contextlib
 import functools
 import gc
+import os
+import sys
 from collections.abc import Sequence
 
 # With the module that has each. Any other verb loads all the modules.
@@ -25,6 +28,7 @@ QUICK_VERBS = {
     "renew": "request",
     "release": "request",
 }
+LOOKING_VERBS = ("nodes", "leases", "queue", "explain", "top", "jobs")
 _POOL_OPTIONS = ("--kafka", "--prefix", "--config")
 _OBJECTS_OF_A_START = 300_000
 
@@ -41,14 +45,25 @@ def quick_verb(arguments: Sequence[str]) -> str | None:
 
 
 @functools.cache
-def skip_needless_work() -> None:
+def skip_needless_work(*, only_looks: bool) -> None:
     """Once for a process, before it loads its verb."""
     _postpone_first_collection()
     from slotbus.cli import library_shortcuts
 
     library_shortcuts.skip_pydantic_plugins()
+    library_shortcuts.compile_each_annotation_once()
     library_shortcuts.compile_dataclasses_on_use()
+    if only_looks:
+        library_shortcuts.load_kafka_clients_on_use()
     atexit.register(gc.freeze)  # or Python scans every object several times as it ends
+
+
+def end_at_once(status: int) -> None:
+    """Python would free every module first. It returns only if the output cannot be written."""
+    with contextlib.suppress(OSError, AttributeError):  # a closed stream is None
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
 
 
 def _postpone_first_collection() -> None:

@@ -1,11 +1,13 @@
 """The value types that messages share."""
 
 import functools
+from collections.abc import Callable
 from decimal import Decimal
 from typing import Annotated, Any
 
 import msgpack
-from pydantic import Field, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import Field, GetPydanticSchema
+from pydantic_core import core_schema
 
 from slotbus.messages import limits
 from slotbus.messages.codec import pack
@@ -168,25 +170,39 @@ def _size(value: Any) -> int:
     return size
 
 
-_profile_to_wire = PlainSerializer(ResourceProfile.to_wire)
+def _wire_form(
+    read: Callable[[Any], object],
+    json_schema: dict[str, Any],
+    write: Callable[[Any], object] | None = None,
+) -> GetPydanticSchema:
+    """Not PlainValidator and the like, which inspect their functions again for every field."""
+    writing = write and core_schema.plain_serializer_function_ser_schema(write)
+    return GetPydanticSchema(
+        lambda *_: core_schema.no_info_plain_validator_function(read, serialization=writing),
+        lambda *_: json_schema.copy(),
+    )
+
+
+def _share(value: Any) -> Decimal:
+    return from_units(to_units(value))
+
+
+def _share_to_wire(share: Decimal) -> int | str:
+    return units_to_wire(to_units(share))
+
+
+_PROFILE_OR_UNKNOWN = {"anyOf": [_PROFILE_MAP, {"const": "UNKNOWN"}]}
 
 Profile = Annotated[
-    ResourceProfile, PlainValidator(_known_profile), _profile_to_wire, WithJsonSchema(_PROFILE_MAP)
+    ResourceProfile, _wire_form(_known_profile, _PROFILE_MAP, ResourceProfile.to_wire)
 ]
 RequestedProfile = Annotated[
     ResourceProfile,
-    PlainValidator(read_requested_profile),
-    _profile_to_wire,
-    WithJsonSchema({"anyOf": [_PROFILE_MAP, {"const": "UNKNOWN"}]}),
+    _wire_form(read_requested_profile, _PROFILE_OR_UNKNOWN, ResourceProfile.to_wire),
 ]
-Limit = Annotated[dict[str, int | str], PlainValidator(_limit), WithJsonSchema(_PROFILE_MAP)]
-Size = Annotated[int, PlainValidator(_size), WithJsonSchema(_SIZE)]
-Share = Annotated[
-    Decimal,
-    PlainValidator(lambda value: from_units(to_units(value))),
-    PlainSerializer(lambda value: units_to_wire(to_units(value))),
-    WithJsonSchema(_SCALAR),
-]
+Limit = Annotated[dict[str, int | str], _wire_form(_limit, _PROFILE_MAP)]
+Size = Annotated[int, _wire_form(_size, _SIZE)]
+Share = Annotated[Decimal, _wire_form(_share, _SCALAR, _share_to_wire)]
 
 RequestId = Annotated[str, Field(min_length=1, max_length=limits.MAX_ID_LENGTH)]
 Name = Annotated[str, Field(min_length=1, max_length=limits.MAX_NAME_LENGTH)]

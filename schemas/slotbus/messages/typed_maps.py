@@ -14,7 +14,6 @@ T = TypeVar("T")
 
 _SCALARS: dict[object, CoreSchema] = {
     Any: core_schema.any_schema(),
-    NoneType: core_schema.none_schema(),
     bool: core_schema.bool_schema(),
     bytes: core_schema.bytes_schema(),
     float: core_schema.float_schema(),
@@ -50,7 +49,9 @@ def _schema(kind: Any) -> CoreSchema:
     if origin is Literal:
         return core_schema.literal_schema(list(arguments))
     if origin in (Union, UnionType):
-        return core_schema.union_schema([_schema(each) for each in arguments])
+        choices = [_schema(each) for each in arguments if each is not NoneType]
+        either = choices[0] if len(choices) == 1 else core_schema.union_schema([*choices])
+        return core_schema.nullable_schema(either) if NoneType in arguments else either
     if origin is list:
         return core_schema.list_schema(_schema(*arguments))
     if origin is dict:

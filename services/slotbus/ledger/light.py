@@ -15,7 +15,8 @@ from slotbus.ledger.snapshot import WORTH_SPARING_BYTES
 from slotbus.messages import pack
 from slotbus.messages.ledger import SnapshotManifest
 
-_LEAST_PAST_RECORDS = 1000
+# Reading fewer takes no longer than finding a light snapshot does.
+_LEAST_PAST_RECORDS = 200
 _RECORDS_OF_A_JOB = 4
 _LEAST_PERIOD_S = 3.0
 _PRUNE = pack("op") + pack("prune")

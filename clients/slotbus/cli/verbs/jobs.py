@@ -54,12 +54,13 @@ def jobs(
 ) -> None:
     """List your submitted jobs, or show one with its tasks and attempts."""
     from slotbus.cli.looking import load_to_explain
-    from slotbus.client.account_key import own_account
     from slotbus.ledger.job_views import job_views
     from slotbus.ledger.waiting_views import with_outlooks
 
     wanted = _states(states or [])
     if not (everyone or owner):
+        from slotbus.client.account_key import own_account
+
         owner = own_account(options.bus_settings(kafka, prefix).prefix)
     target = None if job is None else as_target(job)
     mirror = load_to_explain(kafka, prefix, owner, target.job if target else None, of_jobs=True)
