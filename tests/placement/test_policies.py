@@ -111,7 +111,7 @@ def test_stranded_capacity_is_the_mean_shortfall_beyond_what_is_ignored():
 
     for cpu in range(50):
         shortfall = sum(part * max(0, 1 - cpu / 2 / need) for need, part in appetites if need)
-        assert stranded(2 * UNIT, cpu * UNIT) == pytest.approx(max(0, shortfall - 0.1))
+        assert stranded.of(2 * UNIT, cpu * UNIT) == pytest.approx(max(0, shortfall - 0.1))
 
 
 @pytest.mark.parametrize("policy", policy_names())

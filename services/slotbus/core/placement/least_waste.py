@@ -77,11 +77,13 @@ class LeastWaste(Policy):
         memory = vacancy.memory - memory
         if not gpu:
             return (0.0 if kind.gpus else cpu / UNIT), 0
-        if (prices := kind.memo) is None:
-            prices = kind.memo = self._prices(kind)
-        if (before := vacancy.memo) is None:
-            before = self._waste(prices, gpu, vacancy.cpu, vacancy.memory)
-            before = vacancy.memo = before - self._credit(prices, idle, vacancy.cpu, vacancy.memory)
+        if kind.memo is None:
+            kind.memo = self._prices(kind)
+        prices: _Prices = kind.memo
+        if vacancy.memo is None:
+            waste = self._waste(prices, gpu, vacancy.cpu, vacancy.memory)
+            vacancy.memo = waste - self._credit(prices, idle, vacancy.cpu, vacancy.memory)
+        before: float = vacancy.memo
         cost = self._waste(prices, gpu - share - cards * UNIT, cpu, memory) - before
         if not share:
             return cost - self._credit(prices, idle - cards, cpu, memory), 0
@@ -107,8 +109,8 @@ class LeastWaste(Policy):
         if not gpu:
             return 0.0
         return (
-            self._stranded_by_cpu(gpu, cpu)
-            + self._stranded_by_memory(gpu, memory)
+            self._stranded_by_cpu.of(gpu, cpu)
+            + self._stranded_by_memory.of(gpu, memory)
             - gpu * prices.per_unit
         )
 

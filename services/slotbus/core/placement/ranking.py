@@ -31,6 +31,7 @@ class Scorer:
         self.budget = budget
         self._shape = shape
         self._policy = policy
+        self._work_per_score = policy.work_per_score
         self._settings = settings
         self._asks: dict[Kind, Ask | None] = {}
 
@@ -46,7 +47,7 @@ class Scorer:
             return None
         was_priced = kind.memo is not None
         cost, room = self._policy.cost(vacancy, ask_here)
-        self.budget.spent += self._policy.work_per_score + kind.take_work()
+        self.budget.spent += self._work_per_score + kind.take_work()
         if not was_priced and kind.memo is not None:
             self.budget.spent += _PRICING_A_KIND
         return (cost + _OWN_RESERVATION if shape.role in kind.machine.reserved else cost), room

@@ -77,7 +77,7 @@ class StrandedCapacity:
         self.per_gpu.insert(0, per_gpu / UNIT)
         self.per_amount.insert(0, per_amount / UNIT)
 
-    def __call__(self, gpu: int, amount: int) -> float:
+    def of(self, gpu: int, amount: int) -> float:
         piece = bisect.bisect(self.knots, amount / gpu)
         return gpu * self.per_gpu[piece] - amount * self.per_amount[piece]
 
