@@ -8,8 +8,8 @@ from slotbus.resources.errors import ResourceError, shown
 
 Amount = int | float | str | Decimal
 
-DECIMALS = 8
-UNIT: Final = 100_000_000
+DECIMALS: Final = 8
+UNIT: Final[int] = 10**DECIMALS
 # Room for Java's largest double, which is the CPU of Flink's ANY.
 _MAX_DIGITS = 400
 _NUMBER = re.compile(r"\s*[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,4})?\s*", re.ASCII)

@@ -141,7 +141,7 @@ def mended(machine: Machine) -> Machine:
     if not any(map(_is_ailing, machine.by_id.values())):
         return machine
     cards = [
-        card._replace(state="ok", outside_memory=0, outside_unmeasured=False, has_outsiders=False)
+        card._replace(state="ok", outside_memory=0, outside_unmeasured=False)
         if _is_ailing(card)
         else card
         for card in machine.by_id.values()

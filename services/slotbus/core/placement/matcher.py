@@ -184,7 +184,9 @@ def _picks(
     is_any_as_good = count == 1 and node.machine is not None and not node.machine.is_linked
     idle = []
     for card in cards:
-        if card.id in use or card.state != "ok" or card.id in excluded or card.has_outsiders:
+        if card.id in use or card.state != "ok" or card.id in excluded:
+            continue
+        if (card.outside_memory or card.outside_unmeasured) and card.has_outsiders:
             continue
         if card.sold_as < memory or (card.kind == "mig" and not takes_slices):
             continue

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from slotbus.messages import Device, Inventory, ItemPool
 from slotbus.messages.card_names import sold_as
+from slotbus.messages.inventory import OUTSIDE_MEMORY_FLOOR
 from slotbus.resources import GPU, ResourceProfile
 
 
@@ -30,12 +31,15 @@ class Card(NamedTuple):
     draws: ResourceProfile | None
     outside_memory: int
     outside_unmeasured: bool
-    has_outsiders: bool
     display_memory: int
     is_unified: bool
     is_exclusive: bool
     usable: int  # the memory that its shares divide
     sold_as: int  # the most gpu_memory that it serves whole
+
+    @property
+    def has_outsiders(self) -> bool:
+        return self.outside_unmeasured or self.outside_memory >= OUTSIDE_MEMORY_FLOOR
 
 
 class Machine(NamedTuple):
@@ -126,7 +130,6 @@ def _card(device: Device, node_memory: int | None) -> Card:
         device.draws,
         device.outside_memory,
         device.outside_unmeasured,
-        device.has_outsiders,
         device.display_memory,
         device.is_unified,
         device.is_exclusive,
