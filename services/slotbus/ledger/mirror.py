@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 _MOST_WORK_TO_EXPLAIN = 1_000_000
 
+_Sift = Callable[[bytes, Follower], bytes]
+"""Gives the part of a record that applies to this follower's state."""
+
 
 class Mirror:
     """Call `load`, then `follow` to stay current. `state` is replaced if it falls far behind."""
@@ -139,9 +142,7 @@ class Mirror:
         follower = None if self._needs_past else await store.restore_light(bus, PoolState())
         self.is_light = follower is not None
         follower = follower or await store.restore(bus, PoolState())
-        async for record in store.records_to_end(bus, follower.chain.next_offset):
-            follower.feed(record.offset, record.timestamp, self._fitted(record, follower))
-        return follower
+        return await _caught_up(bus, follower, self._fitted)
 
     async def _follow_ledger(self) -> None:
         """Returns when the ledger was trimmed past this copy."""
@@ -149,22 +150,20 @@ class Mirror:
         try:
             while True:
                 for record in (await persistently(reader.poll)).get(store.LEDGER, ()):
-                    self._feed(record)
+                    self._take(record)
                 self.state.fleet.set_time(self.wall, self._faults)
         except OffsetGoneError:
             return
         finally:
             await self._bus.discard(reader)
 
-    def _feed(self, record: Record) -> None:
-        raw = self._fitted(record, self._follower)
-        batch = self._follower.feed(record.offset, record.timestamp, raw)
+    def _take(self, record: Record) -> None:
+        batch = _feed(self._follower, record, self._fitted)
         if batch is not None and self._on_batch:
             self._on_batch(batch)
 
-    def _fitted(self, record: Record, follower: Follower) -> bytes | None:
-        raw = record.value
-        return light.fitted_to(follower.state.jobs, raw) if raw and self.is_light else raw
+    def _fitted(self, raw: bytes, follower: Follower) -> bytes:
+        return light.fitted_to(follower.state.jobs, raw) if self.is_light else raw
 
     def _observe(self, event: TableEvent) -> None:
         report(self._faults, self._failures)
@@ -178,10 +177,18 @@ class Mirror:
 
 async def _replay_part(bus: Bus, selection: Selection) -> Follower:
     follower = await store.restore(bus, PoolState(), owner=selection.owner, sift=selection.of)
+    return await _caught_up(bus, follower, lambda raw, at: selection.of(raw, at.chain.tip.id))
+
+
+async def _caught_up(bus: Bus, follower: Follower, sift: _Sift) -> Follower:
     async for record in store.records_to_end(bus, follower.chain.next_offset):
-        raw = record.value and selection.of(record.value, follower.chain.tip.id)
-        follower.feed(record.offset, record.timestamp, raw)
+        _feed(follower, record, sift)
     return follower
+
+
+def _feed(follower: Follower, record: Record, sift: _Sift) -> Batch | None:
+    raw = record.value and sift(record.value, follower)
+    return follower.feed(record.offset, record.timestamp, raw)
 
 
 def report(faults: Faults, failures: Failures) -> None:

@@ -61,7 +61,8 @@ class Selection:
 
     def __init__(self, owner: str) -> None:
         self.owner = owner
-        self._standing_signs = [owner.encode(errors="replace")]
+        self._packed_owner = owner.encode(errors="replace")
+        self._standing_signs = [self._packed_owner]
         self._requests: set[str] = set()  # that have not ended, since others may reuse an id
         self._attempts: set[str] = set()
         self._tokens: set[int] = set()
@@ -107,12 +108,11 @@ class Selection:
         self, raw: bytes, unpacker: msgpack.Unpacker, is_batch: bool
     ) -> Iterator[bytes]:
         """Most bytes are in decisions that would name the owner, and those need no decoding."""
-        (name,) = self._standing_signs
         find = (
             self._with_signs if is_batch and len(self._watched) <= _MOST_WATCHED else packed_items
         )
         for packed in find(raw, unpacker):
-            if name in packed or not begins_with(packed, _NAMES_ITS_OWNER):
+            if self._packed_owner in packed or not begins_with(packed, _NAMES_ITS_OWNER):
                 yield packed
 
     def _with_signs(self, raw: bytes, unpacker: msgpack.Unpacker) -> Iterator[bytes]:
