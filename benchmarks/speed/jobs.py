@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -122,11 +122,20 @@ def _busy_s() -> float:
     return float(times.user + times.nice + times.system + times.irq + times.softirq)
 
 
+def _descendants_named(name: str, parent: psutil.Process) -> list[psutil.Process]:
+    found = []
+    for process in parent.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # idle shepherds end
+            if process.name() == name:
+                found.append(process)
+    return found
+
+
 def _shepherds_memory(client: Client, pool: BenchPool) -> Figures:
     """A shepherd shares pages with its launcher, so more are its own once that is gone."""
     job = client.submit(["sleep", "60"], gpu=1, output=os.devnull)
     reporter = psutil.Process(pool.pids["reporter"])
-    while not (found := [p for p in reporter.children(recursive=True) if p.name() == "sleep"]):
+    while not (found := _descendants_named("sleep", reporter)):
         pool.check()
         time.sleep(0.1)
     shepherd = found[0].parent()

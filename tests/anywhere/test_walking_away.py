@@ -6,12 +6,12 @@ import os
 import re
 from typing import NamedTuple
 
-import psutil
 import pytest
 
 from tests.anywhere.servers import PATIENCE_S, printed_joins, three_servers
 from tests.support import SLOTBUS, wait_for
 from tests.support.jobs import ThrowawayAccount
+from tests.support.processes import command_lines, only_child
 
 pytestmark = [
     pytest.mark.slow,
@@ -81,17 +81,17 @@ class Lab(contextlib.ExitStack):
         both = ("--after-ok", self.gang, "--after-ok", self.array)
         self.report = submit(self.alice, "report", *both)
         self.bobs = submit(self.bob, "bobs", "--after-any", self.gang)
-        for process in psutil.process_iter(["uids", "cmdline"]):
-            is_hers = process.info["uids"].real == self.alice.uid
-            assert not (is_hers and "slotbus.cli" in process.info["cmdline"])
+        hers = command_lines(self.alice.processes())
+        assert hers  # the gang
+        assert [words for words in hers.values() if "slotbus.cli" in words] == []
 
     def crash_everything_in_turn(self):
         """The running tasks end during each crash, and the next ones must start after it."""
         self._wait_until_waiting(0)
-        self._part_of_up(lambda words: "java" in words[0]).kill()
+        only_child(self.up.pid, "java", recursive=True).kill()
         self._allow(8)
         self._wait_until_waiting(8)
-        self._part_of_up(lambda words: words[-1] == "allocator").kill()
+        only_child(self.up.pid, "allocator").kill()
         self._allow(16)
         self._wait_until_waiting(16)
 
@@ -175,10 +175,6 @@ class Lab(contextlib.ExitStack):
 
     def _wait_for(self, condition, what):
         wait_for(condition, what, PATIENCE_S, 0.3)
-
-    def _part_of_up(self, is_it):
-        parts = psutil.Process(self.up.pid).children(recursive=True)
-        return next(part for part in parts if is_it(part.cmdline() or [""]))
 
 
 def test_jobs_that_were_left_alone_each_succeed_once_through_every_crash():

@@ -7,7 +7,7 @@ import pytest
 
 from slotbus.bench.phases import latency_of
 from tests.support import Pool, wait_for
-from tests.support.processes import processes_of
+from tests.support.processes import command_lines, processes_of
 
 QUICK = ("--seconds", 0.2, "--warm-up", 0, "--rounds", 1, "--rate", 50)
 NODES = "sn,cpu_milli,memory_mib,gpu,model\na,32000,131072,4,T4\nb,32000,131072,4,A10\n"
@@ -23,8 +23,8 @@ misfit,1000,1024,1,1000,V100
 
 def own_prefix(pool, process):
     def find():
-        for child in processes_of(pool.dir):
-            if "allocator" in child.cmdline():
+        for child, words in command_lines(processes_of(pool.dir)).items():
+            if "allocator" in words:
                 return child.environ()["SLOTBUS_PREFIX"]
         assert process.is_running, process.log()
         return None

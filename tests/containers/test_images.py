@@ -22,6 +22,7 @@ from slotbus.isolation import hierarchies
 from tests.isolation import machine
 from tests.support import SLOTBUS, new_id, wait_for
 from tests.support.jobs import JobSite
+from tests.support.processes import only_child
 
 pytestmark = [pytest.mark.containers, pytest.mark.timeout(400), machine.needs_root]
 
@@ -181,7 +182,7 @@ def test_dockers_container_has_the_slots_limits_and_ends_before_the_slot_is_free
     run = site.pool.spawn(command, env=DOCKER, cwd=folder)
     process = process_in(folder)
     assert "/slotbus-" not in cgroup_of(process)
-    (client,) = [child for child in psutil.Process(run.pid).children() if child.name() == "docker"]
+    client = only_child(run.pid, "docker")
     assert {"--cpus=1.000", f"--memory={64 * 2**20}"} <= set(client.cmdline())
     site.reporters["n1"].restart().wait_ready()
     client.send_signal(signal.SIGKILL)

@@ -11,6 +11,7 @@ from tests.enforcement.machine import opens, script_for
 from tests.isolation.machine import is_alive
 from tests.support import wait_for
 from tests.support.nvml import GIB, MIB, Card
+from tests.support.processes import only_child
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -105,9 +106,7 @@ def test_every_way_out_leaves_the_files_as_they_were(site, machine_with):
 
     def kill_with_its_guard():
         machine.reporter.pause()
-        children = psutil.Process(machine.reporter.pid).children()
-        (guard,) = (child for child in children if child.name() == "sh")
-        guard.kill()
+        only_child(machine.reporter.pid, "sh").kill()
         machine.reporter.kill()
         assert all(map(is_locked, machine.devices.iterdir()))
 

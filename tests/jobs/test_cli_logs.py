@@ -11,6 +11,7 @@ from slotbus.local_kafka import free_port
 from tests.anywhere.sshd import make_keys, ssh_command, sshd_command
 from tests.jobs.users import UNTIL_GO, client, shell, site, wait_text
 from tests.support import SLOTBUS, wait_for
+from tests.support.processes import kill_all
 
 __all__ = ["client", "site"]
 
@@ -75,8 +76,7 @@ def reboot(reporter, pids):
     for job in map(psutil.Process, pids):
         parent = job.parent()
         assert re.search("shepherd|slotbus.cli agent", " ".join(parent.cmdline()))
-        for process in (parent, job, *job.children(recursive=True)):
-            process.kill()
+        kill_all([parent, job, *job.children(recursive=True)])
     path = reporter.state_dir / "state.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"boot_id": "an earlier boot"}))
     reporter.restart()

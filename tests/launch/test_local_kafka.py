@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import socket
 
-import psutil
 import pytest
 
 from slotbus.bus import admin
@@ -19,7 +18,7 @@ from slotbus.local_kafka import (
     start_together,
 )
 from tests.support import SLOTBUS, Pool, Process, run_slotbus
-from tests.support.processes import own_environment, processes_of
+from tests.support.processes import only_child, own_environment, processes_of
 
 
 @pytest.fixture
@@ -37,8 +36,7 @@ def start_kafka(tmp_path):
 
 
 def java_of(process):
-    (java,) = (child for child in psutil.Process(process.pid).children() if child.name() == "java")
-    return java
+    return only_child(process.pid, "java")
 
 
 @pytest.mark.slow

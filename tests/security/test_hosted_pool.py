@@ -21,7 +21,7 @@ from slotbus.membership.certificates import Authority
 from slotbus.membership.invitation import Invitation, fingerprint
 from tests.support import SLOTBUS, run_slotbus, wait_for
 from tests.support.pool import short_temp_dir
-from tests.support.processes import Process, own_environment
+from tests.support.processes import Process, command_lines, only_child, own_environment
 
 pytestmark = [pytest.mark.timeout(400), pytest.mark.slow]
 
@@ -195,7 +195,7 @@ def test_a_line_that_the_pool_does_not_bear_out_saves_nothing(site):
 
 
 async def test_no_listener_of_kafka_takes_a_client_without_a_credential(site):
-    (java,) = [p for p in psutil.Process(site.process.pid).children(True) if p.name() == "java"]
+    java = only_child(site.process.pid, "java", recursive=True)
     ports = [c.laddr.port for c in java.net_connections() if c.status == psutil.CONN_LISTEN]
     assert len(ports) == 3
     for port in ports:
@@ -228,17 +228,16 @@ def test_up_makes_the_job_key_and_it_is_in_no_line_log_or_settings_file(site):
     joined = server.run(*site.lines["servers"], "--save-only")
     for said in (site.process.log(), joined.stderr):
         assert re.search(r"slotbus job-key export .*\| ssh \S+ slotbus job-key import", said)
-    children = psutil.Process(site.process.pid).children(True)
+    children = command_lines(psutil.Process(site.process.pid).children(recursive=True))
     shown = [site.process.log(), site.host.config.read_text(), server.config.read_text()]
-    shown += [str((child.cmdline(), child.environ())) for child in children]
+    shown += [str((words, child.as_dict(["environ"]))) for child, words in children.items()]
     assert not any(material in text for text in shown)
 
 
 def test_withdrawing_a_laptops_line_withdraws_its_key_once_even_with_no_allocator(site):
     laptop = site.account("laptop")
     laptop.run(*site.issue("ann", "--account", "ann", "--uid", 4321))
-    children = psutil.Process(site.process.pid).children(True)
-    (allocator,) = [child for child in children if child.cmdline()[-1] == "allocator"]
+    allocator = only_child(site.process.pid, "allocator")
     waiting = laptop.submit_waiting_job()
     allocator.suspend()
     try:

@@ -17,7 +17,6 @@ import os
 import pwd
 import random
 import secrets
-import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +29,7 @@ from slotbus.messages.credentials import hash_secret
 from slotbus.messages.jobs import JobSpec
 from slotbus.messages.sealed_parts import Paths, Program
 from slotbus.runtime.job_key_file import JobKeyFile
-from tests.support.processes import SLOTBUS, home_in, with_changes
+from tests.support.processes import SLOTBUS, home_in, kill_all, with_changes
 from tests.support.waiting import wait_for
 from tests.support.wire import new_id
 
@@ -79,14 +78,18 @@ class ThrowawayAccount:
         """For a command that starts the tests' own interpreter. It can read any file."""
         return self.command(*_READ_ANYTHING, *words)
 
-    def _kill_processes(self):
-        is_clear = True
+    def processes(self):
+        found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.uids().real == self.uid and process.status() != psutil.STATUS_ZOMBIE:
-                    process.send_signal(signal.SIGKILL)
-                    is_clear = False
-        return is_clear
+                    found.append(process)
+        return found
+
+    def _kill_processes(self):
+        running = self.processes()
+        kill_all(running)
+        return not running
 
 
 class User(ThrowawayAccount):

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -59,6 +60,31 @@ def processes_of(folder):
             if process.environ().get("XDG_RUNTIME_DIR") == mark:
                 found.append(process)
     return found
+
+
+def command_lines(processes):
+    """The words of each that still runs. Any process may end, or be a zombie, once it is listed."""
+    found = {}
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if words := process.cmdline():
+                found[process] = words
+    return found
+
+
+def only_child(pid, word, *, recursive=False):
+    """The one running child with that word in its command. A path counts by its last part."""
+    children = command_lines(psutil.Process(pid).children(recursive))
+    (found,) = (
+        child for child, words in children.items() if word in (Path(each).name for each in words)
+    )
+    return found
+
+
+def kill_all(processes):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 class Process:
