@@ -76,6 +76,23 @@ def test_what_ended_before_it_is_found_when_it_is_asked_about(aged, slotbus, who
     assert whole_reads == []
 
 
+def test_an_ended_request_comes_before_a_job_whose_number_is_its_id(pool, slotbus):
+    """As on a young pool, and before there were jobs."""
+    pool.start_core()
+    pool.add_node("n1", gpu=1)
+    for number in ("1", "2"):
+        pool.wire.release(pool.wire.request({"gpu": 1}, request_id=number))
+        pool.wire.ask(submission(f"job-{number}", time.time(), {"wait_s": 3600}))
+    pool.wire.request({"gpu": 1}, ttl_s=3600)
+    young = [slotbus(pool, "explain", number, "--json").json for number in (1, 2)]
+    assert [view["state"] for view in young] == ["ended", "ended"]
+
+    refuse_many(pool, "refused")
+    wait_for(lambda: "light_snapshot" in last_batch(pool), "a light snapshot")
+    slotbus(pool, "cancel", "--operator", 2)
+    assert [slotbus(pool, "explain", number, "--json").json for number in (1, 2)] == young
+
+
 @pytest.mark.parametrize("pointer", [0, 10**9, -1, "x"])
 def test_a_verb_does_without_one_that_is_not_where_the_ledger_says(
     aged, slotbus, whole_reads, monkeypatch, pointer

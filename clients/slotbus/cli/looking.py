@@ -40,8 +40,10 @@ def load_mirror(
     async def load(bus: Bus) -> Mirror:
         mirror = Mirror(bus, with_table=with_table, on_table=note_usage, needs_past=False)
         await mirror.load(owner)
-        if request_id and not (mirror.state.find(request_id) or job in mirror.state.jobs.by_number):
-            await mirror.add_past_of(job, request_id)
+        # A request's id may be a job's number too, and the request then comes first.
+        if request_id and not mirror.state.find(request_id):
+            is_job_known = job in mirror.state.jobs.by_number
+            await mirror.add_past_of(None if is_job_known else job, request_id)
         return mirror
 
     return with_bus(kafka, prefix, load), usage

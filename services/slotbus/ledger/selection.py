@@ -202,7 +202,7 @@ class SubjectSelection(Selection):
         self._jobs = {n for n in (job, attempt and attempt[0]) if n and n < _JOB_NUMBERS}
         self._standing_signs = list(map(_sign_of_job, self._jobs))
         if request_id is not None:
-            self._standing_signs.append(request_id.encode(errors="replace"))
+            self._standing_signs.append(pack(request_id.encode(errors="replace").decode()))
 
     def _candidates(
         self, raw: bytes, unpacker: msgpack.Unpacker, is_batch: bool
