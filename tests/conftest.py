@@ -27,6 +27,7 @@ def pytest_configure(config):
     for name in list(os.environ):
         if name.startswith("SLOTBUS_") and not name.startswith(_KEPT_VARIABLES):
             del os.environ[name]
+    os.environ.pop("PYTHONUNBUFFERED", None)  # it would hide output that a verb fails to flush
     os.environ.update(home_in(home))
     if data := os.environ.get("SLOTBUS_DATA"):
         os.environ["SLOTBUS_DATA"] = str(Path(data).resolve())

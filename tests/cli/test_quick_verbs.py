@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import os
 import py_compile
 import re
 import socket
@@ -87,10 +88,30 @@ def test_a_verb_that_looks_loads_the_ordinary_clients_when_it_must(busy):
     assert "aiokafka.consumer.consumer" in (busy.dir / "report").read_text().split()
 
 
-def test_a_verb_that_looks_fails_if_its_output_cannot_be_written(busy):
-    with Path("/dev/full").open("w") as full:
-        done = subprocess.run([*SLOTBUS, "top", "--once"], env=busy.env, stdout=full, timeout=120)
-    assert done.returncode != 0
+# Python treats output by its size: it keeps a little, loses some unseen, and writes a lot at once.
+def test_a_verb_fails_if_its_output_cannot_be_written(pool):
+    def top_into(output):
+        streams = {"stdout": output, "stderr": subprocess.PIPE, "text": True}
+        done = subprocess.run([*SLOTBUS, "top", "--once"], env=pool.env, timeout=120, **streams)
+        return done.returncode, done.stderr
+
+    pool.start_core()
+    reader, writer = os.pipe()
+    os.close(reader)
+    no_room = "slotbus: cannot write: No space left on device\n"
+    with os.fdopen(writer, "w") as closed_pipe, Path("/dev/full").open("w") as full_disk:
+        for cards, least_bytes in ((1, 1), (100, 4096), (101, 8192)):
+            pool.add_node(f"n{cards}", gpu=cards)
+            assert 0 < len(pool.cli("top", "--once").stdout) - least_bytes < 4096
+            assert (top_into(closed_pipe), top_into(full_disk)) == ((1, ""), (1, no_room))
+
+
+def test_a_plug_in_can_use_all_of_aiokafka_in_a_verb_that_looks():
+    script = (
+        "from slotbus.cli import startup; startup.skip_needless_work(only_looks=True)\n"
+        "import aiokafka.consumer.subscription_state, faust.transport.drivers.aiokafka"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def test_run_loads_nothing_heavy(busy, tmp_path):

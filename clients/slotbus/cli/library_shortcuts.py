@@ -7,6 +7,7 @@ is pinned to one minor version.
 import dataclasses
 import functools
 import importlib
+import importlib.util
 import sys
 import typing
 from types import ModuleType
@@ -47,8 +48,15 @@ def load_kafka_clients_on_use() -> None:
 
 
 def _stand_in_for(module: str, class_name: str) -> None:
-    """A module with only that class, which gives way to the real one when the class is called."""
+    """A package with only that class, which gives way to the real one when the class is called.
+
+    The modules in it can be imported as ever. The class is no good for `isinstance`, or as a base.
+    """
     stand_in = sys.modules[module] = ModuleType(module)
+    library, _, folder = module.partition(".")
+    found = importlib.util.find_spec(library)
+    places = found and found.submodule_search_locations
+    stand_in.__path__ = [f"{place}/{folder}" for place in places or ()]
 
     def make_real(_class: type, *arguments: Any, **named: Any) -> Any:
         if sys.modules.get(module) is stand_in:

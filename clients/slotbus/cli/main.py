@@ -1,5 +1,6 @@
 """The entry point: runs a verb, and turns errors into one line and an exit status."""
 
+import os
 import sys
 
 from slotbus.cli import startup
@@ -17,7 +18,7 @@ def main_as_process() -> None:
         main()
     except SystemExit as ending:
         if startup.quick_verb(sys.argv[1:]) in startup.LOOKING_VERBS and type(ending.code) is int:
-            startup.end_at_once(ending.code)
+            os._exit(ending.code)  # its output is written, and Python would free every module first
         raise
 
 
@@ -28,7 +29,7 @@ def _run(quick_verb: str | None) -> None:
     from slotbus.cli import options
     from slotbus.cli.app import build_app
     from slotbus.cli.asking import printing_warnings
-    from slotbus.cli.output import print_error
+    from slotbus.cli.output import failing_if_output_is_lost, print_error
     from slotbus.runtime import standard_input
     from slotbus.runtime.errors import SlotbusError
 
@@ -36,7 +37,7 @@ def _run(quick_verb: str | None) -> None:
     logging.getLogger().addHandler(logging.NullHandler())
     standard_input.forget()
     try:
-        with printing_warnings("slotbus.pool"):
+        with failing_if_output_is_lost(), printing_warnings("slotbus.pool"):
             build_app(quick_verb)(prog_name="slotbus")
     except SlotbusError as error:
         print_error(str(error))

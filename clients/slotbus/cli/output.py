@@ -1,12 +1,44 @@
 """Printing. Names that users chose stay text: never markup, never control codes."""
 
+import contextlib
+import errno
 import json
 import os
 import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from slotbus.runtime.errors import SlotbusError
 
 INDENT = "    "
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextlib.contextmanager
+def failing_if_output_is_lost() -> Iterator[None]:
+    """Flushes at the end, since the flush that Python does as it exits can fail unseen."""
+    try:
+        try:
+            yield
+        finally:
+            _flush()
+    except BrokenPipeError:
+        sys.exit(1)  # the reader has left, as `head` does
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        where = f" to {error.filename}" if error.filename else ""
+        raise SlotbusError(f"cannot write{where}: {error.strerror}") from None
+
+
+def _flush() -> None:
+    if sys.stdout is None:  # it was closed before we began
+        return
+    try:
+        sys.stdout.flush()
+    except OSError:
+        sys.stdout = None  # or Python tries again as it exits, and complains
+        raise
 
 
 def printable(text: object) -> str:

@@ -1,11 +1,9 @@
 """Spares the verbs that people wait for the work of loading the others, and of tidying up."""
 
 import atexit
-import contextlib
 import functools
 import gc
 import os
-import sys
 from collections.abc import Sequence
 
 # With the module that has each. Any other verb loads all the modules.
@@ -55,15 +53,9 @@ def skip_needless_work(*, only_looks: bool) -> None:
     library_shortcuts.compile_dataclasses_on_use()
     if only_looks:
         library_shortcuts.load_kafka_clients_on_use()
+        # Or numpy starts a thread for each core. These verbs have no child to inherit this.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     atexit.register(gc.freeze)  # or Python scans every object several times as it ends
-
-
-def end_at_once(status: int) -> None:
-    """Python would free every module first. It returns only if the output cannot be written."""
-    with contextlib.suppress(OSError, AttributeError):  # a closed stream is None
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(status)
 
 
 def _postpone_first_collection() -> None:
