@@ -1,10 +1,10 @@
 """Real jobs under `slotbus run`, which notice if their card is shared or they are killed."""
 
 import random
-import threading
 from collections import Counter
 
-from tests.chaos.cluster import PATIENCE_S, card_locks
+from tests.chaos.cluster import card_locks
+from tests.chaos.users import Users
 
 # The lock stands for the card, and the kernel drops it when the job dies.
 _JOB = """
@@ -21,23 +21,16 @@ class Jobs:
         self.outcomes = Counter()
         self.failures = []
         self._pool = cluster.pool
-        self._stopping = threading.Event()
-        self._threads = [
-            threading.Thread(target=self._keep_running, args=[reporter], daemon=True)
-            for reporter in cluster.reporters
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._users = Users()
+        for reporter in cluster.reporters:
+            self._users.add(self._keep_running, reporter)
 
     def stop(self):
-        self._stopping.set()
+        self._users.stopping.set()
 
     def finish(self):
-        self.stop()
-        for thread in self._threads:
-            thread.join(PATIENCE_S)
-            if thread.is_alive():
-                self.failures.append("a job never got its slot, or never ended")
+        if not self._users.stop_and_wait():
+            self.failures.append("a job never got its slot, or never ended")
 
     def _keep_running(self, reporter):
         card = card_locks(self._pool) / reporter.state_dir.name
@@ -45,7 +38,7 @@ class Jobs:
         options = ["--gpu", 1, "--ttl", "5s", "--state-dir", reporter.state_dir]
         # A run asks for its node by name, so one that waits across a rename is never served.
         options += ["--wait", "60s"]
-        while not self._stopping.is_set():
+        while not self._users.stopping.is_set():
             command = ["sh", "-c", _JOB, "job", card, random.randint(8, 20)]
             run = self._pool.start("run", *options, "--", *command)
             status = run.wait(None)
@@ -59,4 +52,4 @@ class Jobs:
                 self.outcomes["ran to their end"] += 1
             else:
                 self.outcomes["were refused during a fault"] += 1
-                self._stopping.wait(5)
+                self._users.stopping.wait(5)

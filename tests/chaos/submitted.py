@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import random
-import threading
 from collections import Counter
 
 from aiokafka.errors import KafkaError
@@ -11,6 +10,7 @@ from aiokafka.errors import KafkaError
 from slotbus.messages.jobs import FINAL_STATES
 from tests.chaos.cluster import PATIENCE_S, card_locks
 from tests.chaos.journal import Plan, broken_guarantees, read_journal
+from tests.chaos.users import Users
 from tests.support import new_id, wait_for
 from tests.support.jobs import sealed_job
 
@@ -41,23 +41,18 @@ class SubmittedJobs:
         self._folder = card_locks(pool)
         self._plans = {}  # by name
         self._numbers = {}  # by name: what each copy of its submission was told
-        self._stopping = threading.Event()
-        self._threads = []
+        self._users = Users()
 
     def keep_submitting(self, users):
         for _ in range(users):
-            self._threads.append(threading.Thread(target=self._use_the_pool, daemon=True))
-            self._threads[-1].start()
+            self._users.add(self._use_the_pool)
 
     def stop(self):
-        self._stopping.set()
+        self._users.stopping.set()
 
     def finish(self):
-        self.stop()
-        for thread in self._threads:
-            thread.join(PATIENCE_S)
-            if thread.is_alive():
-                self.failures.append("a submitted job never ended")
+        if not self._users.stop_and_wait():
+            self.failures.append("a submitted job never ended")
         if self.failures:
             return
         numbers = {number for told in self._numbers.values() for number in told}
@@ -101,7 +96,7 @@ class SubmittedJobs:
     def _use_the_pool(self):
         try:
             self.submit(new_id("forged"), is_forged=True)
-            while not self._stopping.is_set():
+            while not self._users.stopping.is_set():
                 shape = random.choice(({}, {"status": 3}, {"tasks": 3}, {"ranks": 2}))
                 first = self.submit(new_id("first"), seconds=random.randint(1, 6), **shape)
                 self.wait(self.submit(new_id("then"), after=first))
