@@ -29,9 +29,16 @@ def site(request, tmp_path_factory):
         assert mounted.split() == FILE_SYSTEMS[request.param]
         guest.write(f"/etc/systemd/system/{UNIT}", (DEPLOY / "systemd" / UNIT).read_text())
         guest.write("/etc/slotbus/slotbus.env", variables_file(VARIABLES))
-        guest.run(f"systemctl start {UNIT}")
+        guest.run(f"systemctl enable --now {UNIT}")
         made.wait_ready()
         yield made
+
+
+def test_a_process_that_exceeds_its_jobs_memory_takes_no_other_with_it(site):
+    """This comes before any reload, at which systemd works out the scope's policy anew."""
+    site.submit(site.earlier)
+    site.earlier.check_confined()  # which has the kernel kill a child of the job
+    assert site.earlier.check_confined()["attempt"] == "1"
 
 
 def test_a_job_that_began_in_a_session_stays_confined_through_a_reload(site):

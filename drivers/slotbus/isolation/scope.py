@@ -31,6 +31,9 @@ _PROPERTIES = (
     # At a shutdown, jobs can still save to a network folder.
     "After=network.target remote-fs.target",
 )
+# Or one job that exceeds its memory has systemd stop them all. `Delegate=` should imply this, but
+# does not if a unit's `After=` has named the scope before it began.
+_OUTLIVES_OOM = "OOMPolicy=continue"
 _ANSWER_WAIT_S = 30
 _holders: list[subprocess.Popen[bytes]] = []
 
@@ -63,13 +66,23 @@ def _path() -> Path | None:
 
 
 def _start_in_new_scope() -> subprocess.Popen[bytes]:
-    options = [f"--unit={SCOPE}", *(f"--property={one}" for one in _PROPERTIES)]
     try:
-        return _start("systemd-run", "--scope", "--quiet", "--collect", *options, "--", *_HOLDER)
+        return _start_scope()
     except IsolationError:
         if _path() is None:
             raise
         return _start(*_HOLDER)  # another reporter was quicker
+
+
+def _start_scope() -> subprocess.Popen[bytes]:
+    command = ["systemd-run", "--scope", "--quiet", "--collect", f"--unit={SCOPE}"]
+    command += [f"--property={one}" for one in _PROPERTIES]
+    try:
+        return _start(*command, f"--property={_OUTLIVES_OOM}", "--", *_HOLDER)
+    except IsolationError as error:
+        if "OOMPolicy" not in str(error):
+            raise
+        return _start(*command, "--", *_HOLDER)  # an older systemd has no such policy for scopes
 
 
 def _start(*command: str) -> subprocess.Popen[bytes]:
