@@ -12,6 +12,7 @@ from slotbus.allocator.replica import Announcement, Replica
 from slotbus.allocator.settings import AllocatorSettings
 from slotbus.allocator.snapshots import Snapshots
 from slotbus.bus import Bus, BusError, OffsetGoneError, Reader, RecordTooLargeError, persistently
+from slotbus.bus.leader_epochs import leader_epoch
 from slotbus.ledger import LedgerError, store
 from slotbus.messages import topics
 from slotbus.messages.ledger import Offsets
@@ -98,19 +99,30 @@ class LeaderLoops:
         end = await persistently(lambda: store.end_of(self._bus, partition, gone.offset))
         if start <= gone.offset <= end:
             return  # a broker that had just become the partition's leader was behind
-        if gone.offset > end and not self._settings.accept_data_loss:
+        resume = await self._where_to_resume(gone, start, end) if gone.offset > end else start
+        if (lost := resume - max(gone.offset, self._leader.decided[gone.topic])) > 0:
+            log.error("inputs were deleted before they were read", topic=name, count=lost)
+            self._metrics.lost_inputs.inc(lost)
+        self._leader.on_inputs_lost(gone.topic, gone.offset, resume)
+        await reader.seek({partition: resume})
+
+    async def _where_to_resume(self, gone: OffsetGoneError, start: int, end: int) -> int:
+        """For an input that ends before where the ledger has read to."""
+        settings = self._bus.settings
+        name = settings.topic(gone.topic)
+        if self._settings.accept_data_loss:
+            log.warning("reading an input from its start", topic=name)
+            return start
+        if await persistently(lambda: leader_epoch(settings, (gone.topic, 0))) == 0:
             raise LedgerError(
                 f"{name} was recreated or lost data: it ends at offset {end}, and the ledger has "
                 f"read to {gone.offset}. No lease is lost. To read it again from its start, start "
                 "once with --accept-data-loss"
             )
-        if gone.offset > end:
-            log.warning("reading an input from its start", topic=name)
-        if (lost := start - max(gone.offset, self._leader.decided[gone.topic])) > 0:
-            log.error("inputs were deleted before they were read", topic=name, count=lost)
-            self._metrics.lost_inputs.inc(lost)
-        self._leader.on_inputs_lost(gone.topic, gone.offset, start)
-        await reader.seek({partition: start})
+        # Its broker has stopped, perhaps in a power cut. Inputs are not flushed as the ledger is,
+        # and the ledger has what came of the lost ones. Those that remain must not count twice.
+        log.warning("an input has lost its end", topic=name, ends_at=end, read_to=gone.offset)
+        return end
 
     async def _check_input_ends(self) -> None:
         transactions = OpenTransactions(self._bus.settings, self._metrics)
