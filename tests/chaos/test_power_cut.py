@@ -49,7 +49,7 @@ def test_the_pool_comes_back_by_itself_and_does_nothing_twice(
         site.start("n1", resources="cpus:8;mem:8192;gpus:3")
         pool.use_from_here(monkeypatch, tmp_path)
         with Client() as client:
-            # If these were read again, the node would end up cordoned.
+            # If this were read again without the next, the node would end up cordoned.
             pool.wire.command("cordon", node="n1", reason="an old order")
             if not is_new:
                 assert pool.wire.request({"gpu": 1}, "refused", wait_s=0)["type"] == "rejected"
@@ -80,4 +80,3 @@ def test_the_pool_comes_back_by_itself_and_does_nothing_twice(
         assert [lease["token"] for lease in pool.json("leases")] == [held["token"]]
         assert "cordon" not in pool.cli("nodes").stdout
         assert pool.table.is_running and pool.allocator.is_running
-        print(pool.cli("audit", check=False).stdout[-2500:])
