@@ -47,12 +47,17 @@ def test_the_pool_comes_back_by_itself_and_does_nothing_twice(
     with own_broker() as broker, Pool(broker.address) as pool, JobSite(pool) as site:
         disk = Disk(broker)
         site.start("n1", resources="cpus:8;mem:8192;gpus:3")
+        if not services_die:  # the flag outlasts the loss that it was given for
+            pool.allocator.terminate()
+            pool.allocator = pool.start("allocator", "--accept-data-loss").wait_event("leading")
         pool.use_from_here(monkeypatch, tmp_path)
         with Client() as client:
-            # If this were read again without the next, the node would end up cordoned.
-            pool.wire.command("cordon", node="n1", reason="an old order")
+            # It has no nonce, so reading it again would cordon the node.
+            cordon = {"v": 1, "type": "cordon", "request_id": "old", "node": "n1"}
+            pool.wire.send(cordon, "commands")
+            pool.wire.wait_answer("old", "done")
             if not is_new:
-                assert pool.wire.request({"gpu": 1}, "refused", wait_s=0)["type"] == "rejected"
+                pool.wire.request({"gpu": 9}, dry_run=True)
                 disk.write_back()
             pool.wire.command("uncordon", node="n1")
             held = pool.wire.request({"gpu": 1}, ttl_s=3600)
@@ -68,6 +73,8 @@ def test_the_pool_comes_back_by_itself_and_does_nothing_twice(
                 service.kill()
             disk.cut_power()
             broker.start()
+            once = {"v": 1, "type": "request", "request_id": "sent-once", "profile": {"cpu": 1}}
+            pool.wire.send(once | {"ttl_s": 3600, "wait_s": 3600})
             for service in dying:
                 service.restart()
             pool.allocator.wait_event("an input has lost its end")
@@ -75,8 +82,11 @@ def test_the_pool_comes_back_by_itself_and_does_nothing_twice(
             (tmp_path / "allowed").touch()
             jobs.append(client.submit(["sh", "-c", HOLDS], gpu=2))
             assert [job.wait(120).state for job in jobs] == ["succeeded"] * 4
-            assert sorted(started.read_text().split()) == ["1", "2", "3", "4"]
-            wait_for(lambda: client.nodes()[0].row.leases == 1, "the table to catch up")
-        assert [lease["token"] for lease in pool.json("leases")] == [held["token"]]
-        assert "cordon" not in pool.cli("nodes").stdout
+            assert sorted(map(int, started.read_text().split())) == [job.id for job in jobs]
+            wait_for(lambda: client.nodes()[0].row.leases == 2, "the table to catch up")
+            assert not client.nodes()[0].row.cordons
+        leases = {lease["request_id"]: lease["token"] for lease in pool.json("leases")}
+        assert leases.keys() == {held["request_id"], "sent-once"}
+        assert leases[held["request_id"]] == held["token"]
+        assert pool.wire.raw_records("dead-letters") == []
         assert pool.table.is_running and pool.allocator.is_running

@@ -106,6 +106,12 @@ def test_a_verb_fails_if_its_output_cannot_be_written(pool):
             assert (top_into(closed_pipe), top_into(full_disk)) == ((1, ""), (1, no_room))
 
 
+def test_a_verb_whose_output_was_closed_runs_all_the_same(busy):
+    command = ["sh", "-c", 'exec "$@" >&-', "sh", *SLOTBUS, "nodes"]
+    done = subprocess.run(command, env=busy.env, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_plug_in_can_use_all_of_aiokafka_in_a_verb_that_looks():
     script = (
         "from slotbus.cli import startup; startup.skip_needless_work(only_looks=True)\n"

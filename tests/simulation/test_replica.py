@@ -82,6 +82,44 @@ def test_a_broker_that_is_always_slow_still_gets_a_leader():
     assert replica.clock(8).wall - EPOCH_S == pytest.approx(8, abs=0.2)
 
 
+def test_nothing_lapses_while_an_input_ends_before_what_was_read():
+    """As after a power cut: what is sent then lands behind the reader, until that goes back."""
+    ledger = Ledger()
+    replica = ledger.take_over(at=1)
+    leader = replica.leader
+    request = {"v": 1, "type": "request", "request_id": "job", "profile": {"gpu": 1}}
+    raw = pack(request | {"wait_s": 3600, "lapse_s": 5})
+    leader.on_inputs(topics.REQUESTS, [LogRecord(9, 0, None, raw, 0)])
+
+    def is_waiting_after(seconds, end):
+        for now in seconds:
+            replica.work(now)
+            leader.on_input_ends({topics.REQUESTS: end, topics.COMMANDS: 0}, now)
+            ledger.run(replica, now)
+            announce(replica)
+        return replica.state.queue.get("job") is not None
+
+    assert is_waiting_after(range(2, 4), end=10)
+    assert is_waiting_after(range(4, 20), end=3)
+    leader.on_inputs_lost(topics.REQUESTS, 10, 3)
+    assert is_waiting_after(range(20, 23), end=3)
+    assert not is_waiting_after(range(23, 30), end=3)
+
+
+def test_a_leader_that_follows_one_who_went_back_begins_where_that_one_had_read_to():
+    ledger = Ledger()
+    replica = ledger.take_over(at=1)
+    ask(replica, "a", "b", "c")
+    for now in (1.1, 1.5):
+        ledger.run(replica, now)
+        while replica.announcements:
+            announce(replica)
+    replica.leader.on_inputs_lost(topics.REQUESTS, 3, 1)
+    ledger.run(replica, 1.9)
+    assert replica.chain.tip.announced_offsets[topics.REQUESTS] == 3
+    assert ledger.take_over(at=4).leader.handled[topics.REQUESTS] == 1
+
+
 @pytest.mark.parametrize("batches_announced", [1, 2])
 def test_answers_that_spill_into_a_later_batch_survive_a_crash(monkeypatch, batches_announced):
     monkeypatch.setattr(drafts, "BATCH_BYTES", 1)

@@ -7,6 +7,7 @@ import os
 import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from slotbus.runtime.errors import SlotbusError
 
@@ -17,6 +18,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 @contextlib.contextmanager
 def failing_if_output_is_lost() -> Iterator[None]:
     """Flushes at the end, since the flush that Python does as it exits can fail unseen."""
+    if sys.stdout is None:  # it was closed before we began, so nobody wants it
+        sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
     try:
         try:
             yield
@@ -32,13 +35,13 @@ def failing_if_output_is_lost() -> Iterator[None]:
 
 
 def _flush() -> None:
-    if sys.stdout is None:  # it was closed before we began
-        return
     try:
         sys.stdout.flush()
-    except OSError:
+    except OSError as error:
         sys.stdout = None  # or Python tries again as it exits, and complains
-        raise
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise SlotbusError(f"cannot write: {error.strerror}") from None
 
 
 def printable(text: object) -> str:

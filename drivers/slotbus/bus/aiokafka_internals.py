@@ -17,7 +17,12 @@ import aiokafka.client
 import aiokafka.conn
 from aiokafka import AIOKafkaClient, AIOKafkaConsumer, AIOKafkaProducer
 from aiokafka.conn import AIOKafkaConnection, CloseReason
-from aiokafka.errors import KafkaError, UnknownTopicOrPartitionError, for_code
+from aiokafka.errors import (
+    IncompatibleBrokerVersion,
+    KafkaError,
+    UnknownTopicOrPartitionError,
+    for_code,
+)
 from aiokafka.protocol.metadata import MetadataRequest
 
 if TYPE_CHECKING:
@@ -107,9 +112,16 @@ async def keep_to_a_live_broker(admin: "AIOKafkaAdminClient") -> None:
             return
 
 
-async def send_raw(admin: "AIOKafkaAdminClient", request: object) -> Any:
+async def send_raw(admin: "AIOKafkaAdminClient", request: Any, broker: int | None = None) -> Any:
     """Send one version of a message that aiokafka has no call for."""
-    return await admin._send_request(SimpleNamespace(prepare=lambda _versions: request))
+
+    def if_understood(versions: dict[int, tuple[int, int]]) -> Any:
+        oldest, newest = versions.get(request.API_KEY, (0, -1))
+        if not oldest <= request.API_VERSION <= newest:  # the broker would only hang up
+            raise IncompatibleBrokerVersion(f"it does not know {type(request).__name__.strip('_')}")
+        return request
+
+    return await admin._send_request(SimpleNamespace(prepare=if_understood), broker)
 
 
 async def stop_admin(admin: "AIOKafkaAdminClient") -> None:

@@ -1,46 +1,89 @@
-"""Asks how often a partition's leader has changed, with a message that aiokafka lacks."""
+"""Asks where a partition stood when its broker took it over, with messages that aiokafka lacks.
 
-from aiokafka.errors import for_code
-from aiokafka.protocol.api import Response
+Kafka calls the time from one such takeover to the next a leader epoch, and counts them from 0.
+"""
+
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.errors import IncompatibleBrokerVersion, for_code
+from aiokafka.protocol.api import RequestStruct, Response
 from aiokafka.protocol.metadata import MetadataRequest_v5, MetadataResponse_v5
-from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Schema, String
+from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Int64, Schema, String
 
 from slotbus.bus.admin import admin_client
 from slotbus.bus.aiokafka_internals import send_raw
 from slotbus.bus.offsets import Partition
 from slotbus.bus.settings import BusSettings
 
-_VERSION = 7  # the first that has the epoch, from Kafka 2.1
-_PARTITIONS = Array(
-    *(("code", Int16), ("number", Int32), ("leader", Int32), ("leader_epoch", Int32)),
-    *((name, Array(Int32)) for name in ("replicas", "in_sync", "offline")),
-)
-_TOPICS = Array(
-    ("code", Int16),
-    ("name", String("utf-8")),
-    ("is_internal", Boolean),
-    ("partitions", _PARTITIONS),
-)
-_OLDER = MetadataResponse_v5.SCHEMA
+_NAME = ("name", String("utf-8"))
+_CODE = ("code", Int16)
+_NUMBER = ("number", Int32)
+_EPOCH = ("epoch", Int32)
+_BROKER_LISTS = [(name, Array(Int32)) for name in ("replicas", "in_sync", "offline")]
+_PLACEMENTS = Array(_CODE, _NUMBER, ("leader", Int32), _EPOCH, *_BROKER_LISTS)
+_TOPICS = Array(_CODE, _NAME, ("is_internal", Boolean), ("partitions", _PLACEMENTS))
+_WITHOUT_EPOCHS = MetadataResponse_v5.SCHEMA
+_NOT_A_REPLICA = -1
 
 
 class _MetadataResponse(Response):  # type: ignore[misc]
-    API_KEY = MetadataResponse_v5.API_KEY
-    API_VERSION = _VERSION
-    SCHEMA = Schema(*zip(_OLDER.names, (*_OLDER.fields[:-1], _TOPICS), strict=True))
+    API_KEY = 3
+    API_VERSION = 7
+    SCHEMA = Schema(
+        *zip(_WITHOUT_EPOCHS.names, (*_WITHOUT_EPOCHS.fields[:-1], _TOPICS), strict=True)
+    )
 
 
 class _MetadataRequest(MetadataRequest_v5):  # type: ignore[misc]
-    API_VERSION = _VERSION
+    API_VERSION = 7
     RESPONSE_TYPE = _MetadataResponse
 
 
-async def leader_epoch(settings: BusSettings, partition: Partition) -> int:
-    """It is 0 for a new topic, and rises whenever the partition's broker stops or starts."""
-    topic, wanted = settings.topic(partition[0]), partition[1]
+class _OffsetForLeaderEpochResponse(Response):  # type: ignore[misc]
+    API_KEY = 23
+    API_VERSION = 3
+    SCHEMA = Schema(
+        ("throttle_time_ms", Int32),
+        ("topics", Array(_NAME, ("partitions", Array(_CODE, _NUMBER, _EPOCH, ("end", Int64))))),
+    )
+
+
+class _OffsetForLeaderEpochRequest(RequestStruct):  # type: ignore[misc]
+    API_KEY = 23
+    API_VERSION = 3
+    RESPONSE_TYPE = _OffsetForLeaderEpochResponse
+    SCHEMA = Schema(
+        ("replica", Int32),
+        ("topics", Array(_NAME, ("partitions", Array(_NUMBER, ("present_epoch", Int32), _EPOCH)))),
+    )
+
+
+async def start_of_present_epoch(settings: BusSettings, partition: Partition) -> int | None:
+    """None if the partition is in its first epoch, or its broker cannot say."""
+    topic, number = settings.topic(partition[0]), partition[1]
     async with admin_client(settings, f"looking at {topic}") as admin:
-        request = _MetadataRequest(topics=[topic], allow_auto_topic_creation=False)
-        ((code, _, _, partitions),) = (await send_raw(admin, request)).topics
-        if code:
-            raise for_code(code)(topic)
-        return int(next(epoch for _, number, _, epoch, *_ in partitions if number == wanted))
+        try:
+            broker, epoch = await _leader_of(admin, topic, number)
+            if epoch <= 0:
+                return None
+            asked = [(topic, [(number, epoch, epoch - 1)])]
+            request = _OffsetForLeaderEpochRequest(_NOT_A_REPLICA, asked)
+            ((_, ((code, _, _, end),)),) = (await send_raw(admin, request, broker)).topics
+        except IncompatibleBrokerVersion:
+            return None
+        _check(code)
+        return int(end) if end >= 0 else None
+
+
+async def _leader_of(admin: AIOKafkaAdminClient, topic: str, number: int) -> tuple[int, int]:
+    """Its broker and its epoch."""
+    request = _MetadataRequest(topics=[topic], allow_auto_topic_creation=False)
+    ((code, _, _, partitions),) = (await send_raw(admin, request)).topics
+    _check(code)
+    code, _, broker, epoch, *_ = next(each for each in partitions if each[1] == number)
+    _check(code)
+    return broker, epoch
+
+
+def _check(code: int) -> None:
+    if code:
+        raise for_code(code)()

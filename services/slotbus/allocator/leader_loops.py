@@ -12,7 +12,7 @@ from slotbus.allocator.replica import Announcement, Replica
 from slotbus.allocator.settings import AllocatorSettings
 from slotbus.allocator.snapshots import Snapshots
 from slotbus.bus import Bus, BusError, OffsetGoneError, Reader, RecordTooLargeError, persistently
-from slotbus.bus.leader_epochs import leader_epoch
+from slotbus.bus.leader_epochs import start_of_present_epoch
 from slotbus.ledger import LedgerError, store
 from slotbus.messages import topics
 from slotbus.messages.ledger import Offsets
@@ -110,19 +110,21 @@ class LeaderLoops:
         """For an input that ends before where the ledger has read to."""
         settings = self._bus.settings
         name = settings.topic(gone.topic)
-        if self._settings.accept_data_loss:
-            log.warning("reading an input from its start", topic=name)
-            return start
-        if await persistently(lambda: leader_epoch(settings, (gone.topic, 0))) == 0:
+        restarted_at = await persistently(lambda: start_of_present_epoch(settings, (gone.topic, 0)))
+        if restarted_at is not None:
+            # Inputs are not flushed as the ledger is, which has what came of the lost ones.
+            log.warning(
+                "an input has lost its end", topic=name, kept=restarted_at, read=gone.offset
+            )
+            return max(start, restarted_at)
+        if not self._settings.accept_data_loss:
             raise LedgerError(
                 f"{name} was recreated or lost data: it ends at offset {end}, and the ledger has "
                 f"read to {gone.offset}. No lease is lost. To read it again from its start, start "
                 "once with --accept-data-loss"
             )
-        # Its broker has stopped, perhaps in a power cut. Inputs are not flushed as the ledger is,
-        # and the ledger has what came of the lost ones. Those that remain must not count twice.
-        log.warning("an input has lost its end", topic=name, ends_at=end, read_to=gone.offset)
-        return end
+        log.warning("reading an input from its start", topic=name)
+        return start
 
     async def _check_input_ends(self) -> None:
         transactions = OpenTransactions(self._bus.settings, self._metrics)

@@ -61,7 +61,12 @@ class LeaderState:
             self.core.submissions.obstacle = _NO_PAYLOADS
         # Inputs between the two were decided, but their answers may never have been sent.
         self.decided = {topic: tip.offsets.get(topic, 0) for topic in INPUTS}
-        start = {topic: tip.announced_offsets.get(topic, 0) for topic in INPUTS}
+        start = {
+            # The first is the higher only just after an input has lost its end.
+            topic: min(tip.announced_offsets.get(topic, 0), self.decided[topic])
+            for topic in INPUTS
+        }
+        self._known_ends = dict(self.decided)  # what Kafka is sure to have held
         self.drafts = Drafts(start, partition_counts)
         self.inputs: deque[tuple[str, Record]] = deque()
         self._decoded: deque[Asking | Exception] = deque()  # the first few of them
@@ -113,6 +118,9 @@ class LeaderState:
 
         They lie beyond any open transaction, so a renewal that waits behind one still counts.
         """
+        if any(end < self._known_ends[topic] for topic, end in ends.items()):
+            self.applier.restart_ttls()  # renewals are landing behind the reader
+        self._known_ends = {t: max(self.handled[t], self.decided[t]) for t in INPUTS}
         if self._next_ends is None:
             self._next_ends = (ends, asked_at)
 
@@ -132,7 +140,7 @@ class LeaderState:
             self._bury(DeadLetter(topic=topic, partition=0, offset=first, error=error, size=0))
         if resume < start:
             self.decided[topic] = resume
-        self.handled[topic] = self._given_to[topic] = resume
+        self.handled[topic] = self._given_to[topic] = self._known_ends[topic] = resume
         self._next_ends = None
 
     def on_table(self, event: TableEvent) -> None:
