@@ -26,7 +26,7 @@ RELIED_ON = {
     aiokafka_internals: {
         AIOKafkaAdminClient: "_client _send_request",
         AIOKafkaClient: "_conns get_random_node close",
-        AIOKafkaConnection: "_writer",
+        AIOKafkaConnection: "_writer send _send_sasl_token",
         AIOKafkaConsumer: "_client _fetch_max_wait_ms _isolation_level",
         SaslGSSAPIAuthenticator: "_step",
         AIOKafkaProducer: "_closed _message_accumulator _sender",

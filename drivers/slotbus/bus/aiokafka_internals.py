@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -54,6 +54,25 @@ class _KerberosLogin(aiokafka.conn.SaslGSSAPIAuthenticator):  # type: ignore[mis
 
 def report_kerberos_errors() -> None:
     aiokafka.conn.SaslGSSAPIAuthenticator = _KerberosLogin
+
+
+@functools.cache
+def notice_closed_sockets() -> None:
+    """aiokafka hears that a socket has closed only a few passes of the event loop later.
+
+    Under uvloop, a write in between raises RuntimeError, which none of aiokafka's tasks survives.
+    """
+    AIOKafkaConnection.send = _unless_closed(AIOKafkaConnection.send)
+    AIOKafkaConnection._send_sasl_token = _unless_closed(AIOKafkaConnection._send_sasl_token)
+
+
+def _unless_closed(send: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(connection: AIOKafkaConnection, *arguments: Any, **named: Any) -> Any:
+        if connection._writer and connection._writer.is_closing():
+            connection.close(reason=CloseReason.CONNECTION_BROKEN)  # so that `send` says so
+        return send(connection, *arguments, **named)
+
+    return checked
 
 
 def forbid_auto_creation(topics: Iterable[str]) -> None:

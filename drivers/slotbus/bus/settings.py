@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
-from slotbus.bus.aiokafka_internals import report_kerberos_errors
+from slotbus.bus.aiokafka_internals import notice_closed_sockets, report_kerberos_errors
 from slotbus.runtime.errors import ConfigError
 from slotbus.runtime.settings import Settings
 
@@ -217,6 +217,7 @@ class BusSettings(Settings):
 
     def client_options(self) -> dict[str, Any]:
         """The arguments that every aiokafka client takes."""
+        notice_closed_sockets()
         context = self.ssl_context()
         transport = "SSL" if context else "PLAINTEXT"
         options = {
