@@ -10,6 +10,7 @@ from aiokafka.protocol import admin as protocol
 
 from slotbus.bus.admin import SLOW_DEADLINE_S, admin_client
 from slotbus.bus.aiokafka_internals import send_raw
+from slotbus.bus.errors import raise_for_code
 from slotbus.bus.roles import ROLES, Right, rights_of
 from slotbus.bus.settings import BusSettings
 
@@ -83,11 +84,11 @@ async def set_roles(settings: BusSettings, roles: Mapping[str, str | None]) -> N
         if extra := found - wanted:
             response = await send_raw(admin, protocol.DeleteAclsRequest_v1(sorted(extra)))
             for code, why, _ in response.filter_responses:
-                _check(code, why)
+                raise_for_code(code, why)
         if missing := wanted - found:
             response = await send_raw(admin, protocol.CreateAclsRequest_v1(sorted(missing)))
             for code, why in response.creation_responses:
-                _check(code, why)
+                raise_for_code(code, why)
         while found != wanted:
             await asyncio.sleep(0.05)
             found = await present()
@@ -117,10 +118,5 @@ async def _described(
 ) -> set[_Acl]:
     every = protocol.DescribeAclsRequest_v1(_ANY, None, pattern, None, host, _ANY, permission)
     response = await send_raw(admin, every)
-    _check(response.error_code, response.error_message)
+    raise_for_code(response.error_code, response.error_message)
     return {(*resource, *entry) for *resource, entries in response.resources for entry in entries}
-
-
-def _check(code: int, why: str | None) -> None:
-    if code:
-        raise kafka.for_code(code)(why)

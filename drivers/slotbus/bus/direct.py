@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapp
 from typing import Any, NamedTuple, TypeVar
 
 from aiokafka.conn import AIOKafkaConnection, collect_hosts, create_conn
-from aiokafka.errors import CorruptRecordException, KafkaError, for_code
+from aiokafka.errors import CorruptRecordException, KafkaError
 from aiokafka.protocol.fetch import FetchRequest
 from aiokafka.protocol.metadata import MetadataRequest
 from aiokafka.protocol.offset import OffsetRequest
@@ -18,7 +18,7 @@ from aiokafka.record.memory_records import MemoryRecords
 
 from slotbus.bus.aiokafka_internals import hang_up
 from slotbus.bus.connection import Bus
-from slotbus.bus.errors import await_token
+from slotbus.bus.errors import await_token, raise_for_code
 from slotbus.bus.offsets import OffsetProbe, Partition
 from slotbus.bus.reader import Polled, Reader, Record
 from slotbus.bus.settings import BusSettings
@@ -113,7 +113,7 @@ class _Brokers:
         addresses = {broker: (host, port) for broker, host, port, *_ in metadata.brokers}
         counts = {}
         for code, topic, _, partitions in metadata.topics:
-            _check(code)
+            raise_for_code(code)
             counts[names[topic]] = len(partitions)
             for _, number, leader, *_ in partitions:
                 self._leaders[names[topic], number] = addresses[leader]
@@ -149,7 +149,7 @@ class _Brokers:
             response = await self._send(leader, request_for(list(topics.items())))
             for topic, partitions in response.topics:
                 for number, code, *answer in partitions:
-                    _check(code)
+                    raise_for_code(code)
                     answers[topic.removeprefix(self._settings.topic("")), number] = answer
         return answers
 
@@ -190,11 +190,6 @@ class _DirectReader(Reader):
         fetched = await self._brokers.attempt(lambda: self._brokers.fetch(behind, size)) or {}
         self.positions |= {at: position for at, (_, position) in fetched.items()}
         return {at: records for at, (records, _) in fetched.items() if records}
-
-
-def _check(code: int) -> None:
-    if code:
-        raise for_code(code)
 
 
 def _records(raw: bytes | None, number: int, position: int) -> tuple[list[Record], int]:

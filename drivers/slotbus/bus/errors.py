@@ -90,6 +90,12 @@ def raise_if_missing(settings: BusSettings, names: Iterable[str], missing: Colle
             raise TopicMissingError(settings, name)
 
 
+def raise_for_code(code: int, *why: str | None) -> None:
+    """For the error code in a broker's raw response, which is 0 if all is well."""
+    if code:
+        raise kafka.for_code(code)(*why)
+
+
 def translate(settings: BusSettings, doing: str, error: Exception) -> BusError:
     where = f"Kafka at {settings.kafka}"
     if isinstance(error, _NO_RIGHT):

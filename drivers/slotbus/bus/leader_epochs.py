@@ -4,13 +4,14 @@ Kafka calls the time from one such takeover to the next a leader epoch, and coun
 """
 
 from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.errors import IncompatibleBrokerVersion, for_code
+from aiokafka.errors import IncompatibleBrokerVersion
 from aiokafka.protocol.api import RequestStruct, Response
 from aiokafka.protocol.metadata import MetadataRequest_v5, MetadataResponse_v5
 from aiokafka.protocol.types import Array, Boolean, Int16, Int32, Int64, Schema, String
 
 from slotbus.bus.admin import admin_client
 from slotbus.bus.aiokafka_internals import send_raw
+from slotbus.bus.errors import raise_for_code
 from slotbus.bus.offsets import Partition
 from slotbus.bus.settings import BusSettings
 
@@ -70,7 +71,7 @@ async def start_of_present_epoch(settings: BusSettings, partition: Partition) ->
             ((_, ((code, _, _, end),)),) = (await send_raw(admin, request, broker)).topics
         except IncompatibleBrokerVersion:
             return None
-        _check(code)
+        raise_for_code(code)
         return int(end) if end >= 0 else None
 
 
@@ -78,12 +79,7 @@ async def _leader_of(admin: AIOKafkaAdminClient, topic: str, number: int) -> tup
     """Its broker and its epoch."""
     request = _MetadataRequest(topics=[topic], allow_auto_topic_creation=False)
     ((code, _, _, partitions),) = (await send_raw(admin, request)).topics
-    _check(code)
+    raise_for_code(code)
     code, _, broker, epoch, *_ = next(each for each in partitions if each[1] == number)
-    _check(code)
+    raise_for_code(code)
     return broker, epoch
-
-
-def _check(code: int) -> None:
-    if code:
-        raise for_code(code)()
