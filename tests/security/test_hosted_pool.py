@@ -230,7 +230,7 @@ def test_up_makes_the_job_key_and_it_is_in_no_line_log_or_settings_file(site):
         assert re.search(r"slotbus job-key export .*\| ssh \S+ slotbus job-key import", said)
     children = command_lines(psutil.Process(site.process.pid).children(recursive=True))
     shown = [site.process.log(), site.host.config.read_text(), server.config.read_text()]
-    shown += [str((words, child.as_dict(["environ"]))) for child, words in children.items()]
+    shown += [str((words, child.environ())) for child, words in children.items()]
     assert not any(material in text for text in shown)
 
 
